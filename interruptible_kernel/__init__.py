@@ -1,0 +1,29 @@
+"""Put `%%train` above your unchanged PyTorch loop, and stopping costs you neither the kernel nor the work."""
+
+import os as _os
+import pathlib as _pathlib
+import typing as _typing
+
+from ._errors import TrainingError
+from ._run.registry import get, log
+
+__all__ = ["TrainingError", "get", "load", "log"]
+
+
+def load(path: str | _os.PathLike[str]) -> dict[str, _typing.Any]:
+    """A checkpoint's contents, verified and decoded: `format`, `step`, `finished`, `objects` and `variables`."""
+    from ._run.checkpoint import Checkpoint
+
+    return Checkpoint.read(_pathlib.Path(path).expanduser()).decoded()
+
+
+def load_ipython_extension(shell: _typing.Any) -> None:
+    from ._notebook import extension
+
+    extension.load(shell)
+
+
+def unload_ipython_extension(shell: _typing.Any) -> None:
+    from ._notebook import extension
+
+    extension.unload(shell)

@@ -1,0 +1,91 @@
+"""The verbs that work on files: list, clean and load."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any
+
+from .. import _text
+from .._errors import CheckpointError, ResumeRefused
+from .._run import registry
+from .._run.options import Options
+from .._store.attempts import Attempt, RunFolder
+
+
+def has_checkpoint(place: Options) -> bool:
+    return any(attempt.last for attempt in RunFolder(place.run_folder).attempts())
+
+
+def latest_name(place: Options) -> str:
+    times = {name: last.time for name, attempts in _runs(place).items() for a in attempts if (last := a.last)}
+    return max(times, key=times.__getitem__, default=place.name)
+
+
+def listing(place: Options, name: str | None) -> str:
+    rows = [("run", "attempt", "step", "saved", "size", "state", "file")]
+    for run, attempts in _runs(place).items():
+        for attempt in attempts if name in (None, run) else ():
+            for entry in attempt.checkpoints:
+                path = attempt.folder / entry.file
+                state = ("finished" if entry.finished else "unfinished") + ("" if entry.finite else ", NaN weights")
+                when = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.time))
+                size = _text.size(path.stat().st_size)
+                rows.append((run, str(attempt.number), f"{entry.step:,}", when, size, state, _text.path(path)))
+    if len(rows) == 1:
+        return f"There are no checkpoints in {_text.path(place.run_folder if name else place.run_folder.parent)}."
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def clean(place: Options) -> str:
+    folder, live = RunFolder(place.run_folder), registry.live()
+    if not folder.attempts():
+        return f"There is nothing of `{place.name}` in {_text.path(place.run_folder.parent)}."
+    if not (live and live._control.options.run_folder == place.run_folder):
+        folder.acquire()
+    try:
+        attempts = folder.attempts()
+        kept = next((attempt for attempt in reversed(attempts) if attempt.last), attempts[-1])
+        lines = [_delete(attempt) for attempt in attempts if attempt.number < kept.number]
+    finally:
+        folder.release()
+    if not lines:
+        return f"`{place.name}` has no earlier attempts. Nothing was deleted."
+    return f"Deleted from {_text.path(place.run_folder)}:{_text.bullets(lines, 50)}\nKept {kept.folder.name}."
+
+
+def load(path: Path, namespace: dict[str, Any]) -> str:
+    from .._run import checkpoint, loading
+    from .._state.marks import Marks
+    from .._state.report import Report
+
+    if not path.exists():
+        raise CheckpointError(f"There is no {_text.path(path)}. `%train list` shows the checkpoints on disk.")
+    found, marks, report = checkpoint.at_path(path, print), Marks(namespace), Report()
+    survey = marks.survey({name: namespace[name] for name in loading.names_in(found.moment) if name in namespace})
+    try:
+        with checkpoint.well_formed(found.path):
+            names = loading.load_variables(found.moment, marks, report, skipped=(), strict=True)
+    except ResumeRefused as error:
+        raise ResumeRefused(
+            f"{error}\nNothing was changed. `ik.load(path)` gives the saved tensors as they are."
+        ) from None
+    marks.forget(survey.marks)
+    names.sort(key=lambda name: name not in found.contents["objects"])
+    gaps = f"\nWhat differs:{_text.bullets(report.reasons)}" if report.reasons else ""
+    return f"Loaded step {found.step:,} from {_text.path(found.path)} into {_text.names(names)}.{gaps}"
+
+
+def _runs(place: Options) -> dict[str, list[Attempt]]:
+    folder = place.run_folder.parent
+    return {path.name: RunFolder(path).attempts() for path in sorted(folder.iterdir())} if folder.is_dir() else {}
+
+
+def _delete(attempt: Attempt) -> str:
+    sizes = [(attempt.folder / entry.file).stat().st_size for entry in attempt.checkpoints]
+    reached = f"up to step {attempt.last.step:,}, {_text.size(sum(sizes))}" if attempt.last else "no checkpoint"
+    attempt.delete()
+    return f"{attempt.folder.name} ({reached})" + (
+        ", except files that are not ours" if attempt.folder.exists() else ""
+    )

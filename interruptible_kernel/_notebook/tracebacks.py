@@ -1,0 +1,37 @@
+"""Shows a run's error as the plain cell would have, and leaves it for `%debug`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from types import TracebackType
+from typing import Any
+
+from .._run import registry
+from .patches import replace_attribute
+
+
+class Tracebacks:
+    def __init__(self, shell: Any, undo: contextlib.ExitStack) -> None:
+        self._shell = shell
+        show = shell.showtraceback
+
+        def showtraceback(exc_tuple: Any = None, *arguments: Any, **keywords: Any) -> Any:
+            error = exc_tuple[1] if exc_tuple else sys.exception()
+            own = next((run._control for run in registry.all_runs() if run._control.error is error), None)
+            if error is None or own is None or own.traceback is None:
+                return show(exc_tuple, *arguments, **keywords)
+            # Raising it again in the waiting cell has added the magic's frames.
+            return show((type(error), error.with_traceback(own.traceback), own.traceback), tb_offset=0)
+
+        undo.enter_context(replace_attribute(shell, "showtraceback", showtraceback))
+
+    def as_text(self, error: BaseException, traceback: TracebackType | None) -> str:
+        """For a run that fails while no cell waits."""
+        if hasattr(error, "_render_traceback_"):
+            return str(error)
+        sys.last_type, sys.last_value, sys.last_traceback = type(error), error, traceback
+        if sys.version_info >= (3, 12):
+            sys.last_exc = error
+        formatter = self._shell.InteractiveTB
+        return str(formatter.stb2text(formatter.structured_traceback(type(error), error, traceback, tb_offset=0)))

@@ -1,0 +1,125 @@
+"""A checkpoint as read from disk, and the search for the one to resume from."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import _text
+from .._errors import CheckpointError, DamagedCheckpoint
+from .._state.graph import Graph, as_bytes
+from .._state.portable import Decoder
+from .._store import file
+from .._store.attempts import Attempt, RunFolder
+from .options import UNNAMED_NOTEBOOK, Options
+
+MAX_RECORD_BYTES = 2**29
+
+
+@dataclass
+class Moment:
+    record: dict[str, Any]
+    graph: Graph
+
+    def states(self, saved: dict[str, Any]) -> dict[str, bytes]:
+        return {name: self.graph.bytes_at(reference) for name, reference in saved.items()}
+
+
+@dataclass
+class Checkpoint:
+    path: Path
+    contents: dict[str, Any]
+    moment: Moment
+    loop_end: Moment | None  # of a finished run: where a longer loop would go on
+
+    @classmethod
+    def read(cls, path: Path) -> Checkpoint:
+        contents = file.read(path)
+        with well_formed(path):
+            loop_end = contents.get("loop_end")
+            return cls(path, contents, _moment(contents), _moment(loop_end) if loop_end else None)
+
+    @property
+    def step(self) -> int:
+        return int(self.moment.record["step"])
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.moment.record.get("finished"))
+
+    def decoded(self) -> dict[str, Any]:
+        with well_formed(self.path):
+            decoder, variables = Decoder(self.moment.graph), {}
+            for frame in self.moment.record["frames"]:
+                for name, saved in frame["variables"].items():
+                    kind = self.moment.graph.nodes[saved[0]]["kind"] if type(saved) is list else ""
+                    if kind not in ("code", "ignored", "input", "opaque", "iterator", "file"):
+                        variables[name] = decoder.decode(saved)
+        objects = self.contents["objects"]
+        return {
+            **{"format": self.contents["format"], "step": self.step, "finished": self.is_finished, "objects": objects},
+            "variables": {name: value for name, value in variables.items() if name not in objects},
+        }
+
+
+@contextlib.contextmanager
+def well_formed(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise CheckpointError(f"{_text.path(path)} is refused: its data is nested too deeply.") from None
+    except (ValueError, KeyError, IndexError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"{_text.path(path)} is not a checkpoint written by %%train: {error!r}.") from None
+
+
+def _moment(contents: dict[str, Any]) -> Moment:
+    if contents["run"].nbytes > MAX_RECORD_BYTES or not contents["run"].is_contiguous():
+        raise ValueError(f"its record is over the limit of {_text.size(MAX_RECORD_BYTES)}")
+    record = json.loads(as_bytes(contents["run"]))
+    int(record["step"]), list(record["frames"])
+    return Moment(record, Graph(list(record["nodes"]), list(contents["tensors"]), as_bytes(contents["bytes"])))
+
+
+def newest_sound(attempts: list[Attempt], warn: Callable[[str], None]) -> tuple[Checkpoint, Attempt] | None:
+    damaged = 0
+    for attempt in reversed(attempts):
+        for entry in reversed(attempt.checkpoints):
+            try:
+                return Checkpoint.read(attempt.folder / entry.file), attempt
+            except DamagedCheckpoint as error:
+                warn(f"{error} Trying the checkpoint before it.")
+                attempt.mark_damaged(entry)
+                damaged += 1
+    if damaged:
+        raise CheckpointError(
+            "Every checkpoint of this run is damaged. To start afresh, run the cell without `--resume`."
+        )
+    return None
+
+
+def at_path(path: Path, warn: Callable[[str], None]) -> Checkpoint:
+    """A checkpoint file, or the newest one in an attempt's or a run's folder."""
+    if not path.is_dir():
+        return Checkpoint.read(path)
+    found = newest_sound(RunFolder(path).attempts() or [Attempt.read(path)], warn)
+    if found is None:
+        raise CheckpointError(f"There is no checkpoint in {_text.path(path)}. `%train list` shows the ones on disk.")
+    return found[0]
+
+
+def of_other_notebooks(options: Options, cell: str) -> tuple[list[Attempt], Attempt | None]:
+    """The same run under a notebook's former name; and failing that, a namesake that may be worth a mention."""
+    folders = [path / options.name for path in options.folder.iterdir() if path.name != options.notebook]
+    runs = [attempts for path in folders if (attempts := [a for a in RunFolder(path).attempts() if a.last])]
+    runs.sort(key=lambda attempts: attempts[-1].checkpoints[-1].time, reverse=True)
+    for attempts in runs:
+        latest = attempts[-1]
+        # A copy of a notebook is a new experiment. Only one that is gone has been renamed.
+        still_exists = latest.notebook and (options.folder / latest.notebook).exists()
+        if latest.cell == cell and (not still_exists or options.notebook == UNNAMED_NOTEBOOK):
+            return attempts, None
+    return [], runs[0][-1] if runs else None

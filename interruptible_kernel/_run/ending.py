@@ -1,0 +1,142 @@
+"""How a run pauses or ends: its last checkpoint, and what the user is told."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import psutil
+import torch
+
+from .. import _text
+from .._errors import TrainingError
+from .._source.sites import Site
+from .._state import fingerprint
+from .._state.marks import Mark
+from .._store import copies
+from . import thread
+from .frames import Frame, Loop
+from .journal import marks_of
+from .options import resume_line
+from .snapshot import Capture, Snapshot
+from .status import State
+from .tracer import Unwind
+
+if TYPE_CHECKING:
+    from .session import Session
+
+
+class Ending:
+    def __init__(self, session: Session) -> None:
+        self.was_restored = False
+        self._session = session
+        self._loop_end: Snapshot | None = None
+        self._addresses: list[tuple[Any, ...]] = []
+        self._marks: list[Mark] = []
+
+    def note_loop_end(self, frame: Frame, loop: Loop, breaking_at: Site | None) -> None:
+        """Keep the state as the loop ends: the code after it may change it, and a longer loop goes on from here."""
+        self._loop_end = None
+        with contextlib.suppress(Exception):  # the last checkpoint will report what cannot be captured
+            snapshot = self._session.snapshot(lambda capture: capture.of_position(repeat_pass=loop.is_inside))
+            if sum(map(fingerprint.byte_count, snapshot.tensors)) * 2 > psutil.virtual_memory().available:
+                return
+            snapshot.record["break"] = breaking_at and breaking_at.index
+            self._addresses = list(map(_address, snapshot.tensors))
+            tensors = copies.detach(snapshot.tensors, copy_all=True)
+            self._loop_end = dataclasses.replace(snapshot, tensors=tensors, objects={}, weights=[])
+            self._marks = [mark for open_frame in frame.stack() for mark in marks_of(open_frame)]
+
+    def paused(self) -> str:
+        session = self._session
+        start = f"Paused at {session.status().position}."
+        if session.save_error:
+            return (
+                f"{start} {session.save_error} {self._earlier_checkpoint()}\nThe run is still in memory. Make room and "
+                "`%train save`, or save elsewhere with `%train save --dir PATH`; then `%train resume`."
+            )
+        return f"{start} Saved {session.checkpoint}.\n{self._how_to_continue()}"
+
+    def conclude(self, outcome: BaseException | None, *, is_fresh: bool) -> tuple[State, str]:
+        session = self._session
+        session.clock.stop()
+        session.saver.wait()
+        if outcome is None and not session.tracer.unwinding or self.was_restored:
+            summary = self._finish()
+            session.look()
+            return State.finished, summary
+        session.look()
+        self._loop_end, self._marks = None, []
+        at = session.status().position
+        if isinstance(outcome, KeyboardInterrupt) and not session.tracer.has_stepped:
+            session.fail_with(thread.without_our_frames(outcome))
+            return State.stopped, "Interrupted before the first step."
+        if outcome is None or isinstance(outcome, Unwind) or session.is_forced:
+            if is_fresh:
+                return State.stopped, f"Stopped at {at}. Saved {session.checkpoint}.\n{self._how_to_continue()}"
+            torn = " Memory may hold half a step." if session.is_forced and session.tracer.has_stepped else ""
+            return State.stopped, f"Stopped at {at}.{torn} {self._earlier_checkpoint()}"
+        session.fail_with(thread.without_our_frames(outcome))
+        if isinstance(outcome, TrainingError) or not session.tracer.has_stepped:
+            return State.failed, ""
+        return State.failed, self._failure(at, is_fresh)
+
+    def _failure(self, at: str, is_fresh: bool) -> str:
+        session = self._session
+        if is_fresh and session.checkpoint and session.checkpoint.step == session.step:
+            kept = f"No step was under way, so nothing is lost: saved {session.checkpoint}."
+        else:
+            kept = f"Memory may hold half a step, so it was not saved. {self._earlier_checkpoint()}"
+        fix = f"\nAfter a fix, continue with `%train resume`, or with `{resume_line(session.options)}` if you edit this cell."
+        return f"Failed at {at}. {kept}{fix if session.checkpoint else ''}"
+
+    def _finish(self) -> str:
+        session = self._session
+        if self.was_restored:
+            return ""
+        session.set_activity("saving")
+        session.save_error = None
+        session._save(self._save_the_end)
+        done = f"Finished {session.step:,} steps in {_text.duration(session.clock.elapsed)}."
+        if session.save_error:
+            return f"{done} {session.save_error} The results are in memory only: save them with torch.save()."
+        return f"{done} Saved {session.checkpoint}."
+
+    def _save_the_end(self) -> None:
+        session, loop_end = self._session, self._loop_end
+        cell = session.tracer.frame
+        session.tracer.journal.end(cell)
+        if loop_end:
+            # A resume makes the objects that were there at the loop's end, and no later ones.
+            session.marks.forget(set(marks_of(cell)) - set(self._marks))
+            for mark in self._marks:
+                if mark.get() is not None:
+                    session.marks.register(mark)
+        snapshot = session.snapshot(Capture.of_end)
+        snapshot.record["finished"] = True
+        more = {}
+        if loop_end:
+            live = {_address(tensor): tensor for tensor in snapshot.tensors}
+            pairs = zip(self._addresses, loop_end.tensors, strict=True)
+            loop_end.tensors = [live[at] if at in live and _is_equal(live[at], copy) else copy for at, copy in pairs]
+            more["loop_end"] = {key: part for key, part in loop_end.contents().items() if key != "objects"}
+        self._loop_end, self._marks = None, []
+        session.saver.save(snapshot, in_background=False, more=more)
+
+    def _earlier_checkpoint(self) -> str:
+        saved = self._session.checkpoint
+        return f"The last checkpoint is of step {saved.step:,}: {saved}." if saved else "There is no checkpoint yet."
+
+    def _how_to_continue(self) -> str:
+        return f"Continue with `%train resume`, or after a restart with `{resume_line(self._session.options)}`."
+
+
+def _address(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return (
+        (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if copies.is_dense(tensor) else (id(tensor),)
+    )
+
+
+def _is_equal(live: torch.Tensor, copy: torch.Tensor) -> bool:
+    return copies.is_dense(live) and live.shape == copy.shape and torch.equal(live.cpu(), copy)

@@ -1,0 +1,202 @@
+"""Records the statements that a resume would have to run again, and what each of them saw.
+
+A model, a loader or a lambda cannot come out of a file, so the statement that made it runs again. One that
+trained, ran a model or only reported does not: its results are in the checkpoint. Of a finished pass or loop,
+only the statements whose objects are still in use are kept, so the journal does not grow with the run.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .._owner import is_user_class
+from .._source.sites import Site
+from .._state import kinds, past
+from .._state.kinds import Kind
+from .._state.marks import Mark, Marks, settings_among
+from .chance import Chance
+from .draws import NamedIterators
+from .frames import UNBOUND, Entry, Frame, Loop, Seen, value_at
+
+_DATA = (Kind.TENSOR, Kind.ARRAY, Kind.TABLE, Kind.SEQUENCE, Kind.MAPPING)
+
+
+class Journal:
+    def __init__(self, marks: Marks, chance: Chance, iterators: NamedIterators) -> None:
+        self.serials = itertools.count(1)
+        self.work = 0  # calls of a model, backward passes and steps
+        self.steps = 0
+        self._marks, self._chance, self.iterators = marks, chance, iterators
+
+    def begin(self, frame: Frame, site: Site, serial: int | None = None) -> Entry:
+        passes = tuple(loop.pass_id for loop in frame.loops if not loop.site.comprehension)
+        entry = Entry(serial or next(self.serials), site, passes, self.work, self.steps, is_early=self.work == 0)
+        frame.entry = entry
+        frame.entries.append(entry)
+        if site.has_call or site.is_loop:
+            entry.random = self._chance.capture()
+        self.look(frame, entry, site.reads)
+        return entry
+
+    def look(self, frame: Frame, entry: Entry, names: Iterable[str]) -> None:
+        variables, cell = frame.visible(), frame.stack()[0]
+        for name in self.names_behind(frame, names) - entry.seen.keys() - self._marks.excluded:
+            value = variables[name]
+            kind = kinds.kind_of(value)
+            binder = (frame if frame.owns(name) else cell).binders.get(name)
+            binder = binder if binder and binder.bound.get(name) == id(value) else None
+            if binder and binder.built:
+                entry.needs.append(binder)
+            if kind in (Kind.CODE, Kind.IGNORED, Kind.FILE) and self._marks.of(value):
+                continue
+            seen = entry.seen[name] = Seen(id(value), past.remember(value))
+            seen.is_fresh = self.work == (binder.work if binder else 0)
+            if mark := self._marks.of(value):
+                seen.origin = mark.origin
+            elif kind not in (Kind.SCALAR, Kind.VALUE):
+                seen.held = value
+            if draws := self.iterators.find(value):
+                seen.drawn = draws.count
+
+    def end(self, frame: Frame) -> None:
+        entry, frame.entry = frame.entry, None
+        if entry is None:
+            return
+        entry.calls = []
+        site = entry.site
+        if self.steps != entry.steps or site.is_jump or (site.is_output and not site.is_compound):
+            entry.rerun = False
+        if entry.rerun:
+            self._note_results(frame, entry, site.all_binds if entry.whole else site.binds)
+        if not entry.rerun:
+            entry.seen, entry.random, entry.needs = {}, None, []
+        elif not (entry.built or entry.is_early or site.is_structural):
+            entry.random = None
+            for seen in entry.seen.values():
+                seen.held = UNBOUND  # it only counts or reports, and is forgiven if it fails
+        elif entry.random and not site.is_loop and entry.random == self._chance.capture():
+            entry.random = None
+        if frame.quick and not entry.whole and not (entry.rerun and (entry.built or site.is_structural)):
+            site.notable = site.is_jump
+            frame.entries.remove(entry)
+
+    def end_pass(self, frame: Frame, loop: Loop) -> None:
+        self.end(frame)
+        if len(frame.entries) > loop.first_entry:
+            self._prune(frame, loop.first_entry)
+
+    def end_loop(self, frame: Frame, loop: Loop) -> None:
+        self.end_pass(frame, loop)
+        header = loop.header
+        if header is None:
+            return
+        if self.work == loop.work and not frame.script:
+            self.drop(frame, frame.entries[loop.first_entry :])
+            header.whole, frame.entry = True, header
+        else:
+            self.drop(frame, [header])
+
+    def drop(self, frame: Frame, entries: list[Entry]) -> None:
+        gone = set(entries)
+        frame.entries = [entry for entry in frame.entries if entry not in gone]
+        frame.binders = {name: entry for name, entry in frame.binders.items() if entry not in gone}
+        for entry in gone:
+            self._marks.forget(entry.marks)
+
+    def enter(self, frame: Frame, serial: int) -> None:
+        variables = frame.variables()
+        frame.serial, frame.arguments = serial, settings_among(variables)
+        editable = bool(frame.caller and frame.caller.entry and frame.caller.entry.editable)
+        found = self._marks.survey(variables, f"{serial}#", editable=editable)
+        frame.marks = found.marks
+        if frame.caller and frame.caller.entry:
+            self._vouch_for_inputs(found.marks, frame.caller, frame.caller.entry)
+
+    def leave(self, frame: Frame) -> None:
+        self._marks.forget(marks_of(frame))
+
+    def _note_results(self, frame: Frame, entry: Entry, names: Iterable[str]) -> None:
+        variables = frame.visible()
+        results = {name: value for name in names if (value := value_at(name, variables)) is not UNBOUND}
+        entry.results = settings_among(results)
+        if entry.is_early:
+            results |= self._grown_into_data(entry, variables)
+        found = self._marks.survey(results, f"{entry.serial}#", editable=entry.editable)
+        ran_a_model = self.work != entry.work
+        if ran_a_model and not found.irreplaceable and not entry.site.is_compound:
+            entry.rerun = False
+            self._marks.forget(found.marks)
+            return
+        self._vouch_for_inputs(found.marks, frame, entry)
+        is_alias = any(kinds.kind_of(v) not in (Kind.SCALAR, Kind.VALUE, *_DATA) for v in results.values())
+        entry.marks, entry.built = found.marks, found.built or is_alias
+        entry.bound = {name: id(value) for name, value in results.items()}
+        frame.binders |= dict.fromkeys(results, entry)
+
+    def _grown_into_data(self, entry: Entry, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """`samples = []` and then a loop that fills it: the list is an input, made by the loop."""
+        grown = {}
+        for name, seen in entry.seen.items():
+            value = variables.get(name)
+            mark = self._marks.of(value) if id(value) == seen.identity else None
+            if mark and mark.kind in _DATA and (entry.whole or name in entry.site.binds) and mark.shape is None:
+                is_changed = (
+                    not mark.is_unchanged() if mark.quick else past.changes(seen.past, value) or len(value) > 200
+                )
+                if is_changed:
+                    self._marks.forget([mark])
+                    grown[name] = value
+        return grown
+
+    def _vouch_for_inputs(self, marks: list[Mark], frame: Frame, entry: Entry) -> None:
+        """New data is an input only if the statement would make the same again: it read no weights."""
+        inputs = [mark for mark in marks if mark.is_input]
+        if not inputs:
+            return
+        variables = frame.visible()
+        read = self._marks.inspect({name: variables[name] for name in entry.seen if name in variables})
+        for mark in inputs:
+            mark.is_input = not read.learns and self.work == entry.work
+            mark.sources = [source for source in read.inputs if source not in inputs]
+
+    def names_behind(self, frame: Frame, names: Iterable[str]) -> set[str]:
+        """The variables among the names, and those that the functions among them read."""
+        assert frame.python is not None
+        variables = frame.visible()
+        in_notebook = frame.python.f_globals is self._marks.namespace
+        found = {name for name in names if name in variables and (in_notebook or frame.owns(name))}
+        pending = list(found) if in_notebook else []
+        while pending:
+            value = variables[pending.pop()]
+            code = value if kinds.kind_of(value) is Kind.CODE else type(value) if is_user_class(type(value)) else None
+            new = {name for name in self._marks.globals_of(code) - found if not frame.owns(name)} if code else set()
+            found |= new
+            pending += new
+        return found
+
+    def _prune(self, frame: Frame, first: int) -> None:
+        variables = frame.visible()
+        current = {e for name, e in frame.binders.items() if e.bound.get(name) == id(value_at(name, variables))}
+        kept = {
+            entry
+            for entry in frame.entries[first:]
+            if entry.rerun and (entry.site.is_structural or (entry.built and entry in current) or _is_in_use(entry))
+        }
+        pending = list(kept)
+        while pending:
+            needed = set(pending.pop().needs) - kept
+            kept |= needed
+            pending += needed
+        self.drop(frame, [entry for entry in frame.entries[first:] if entry not in kept])
+
+
+def marks_of(frame: Frame) -> list[Mark]:
+    return [*frame.marks, *(mark for entry in frame.entries for mark in entry.marks)]
+
+
+def _is_in_use(entry: Entry) -> bool:
+    """An earlier fold's model, say, kept in a list."""
+    first = next((mark for mark in entry.marks if mark.kind in (Kind.MODULE, Kind.PROTOCOL)), None)
+    return first is not None and first.get() is not None

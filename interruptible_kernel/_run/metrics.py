@@ -1,0 +1,204 @@
+"""A run's figures: all of them in a CSV file, and a summary of fixed size for the charts.
+
+The training thread only appends to a queue. The monitor empties it, which is also when figures on a GPU
+are fetched, many at once, so that no step waits for the device.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import csv
+import math
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .status import Curve, Point
+
+MOST_POINTS = 240
+MOST_CURVES = 24
+_FORMULA = ("=", "+", "-", "@", "\t", "\r", "'")
+_HEADER = "step,metric,value\n"
+
+
+class _Series:
+    """Buckets of [first step, last step, low, high, sum, count]. When they run out, neighbours merge."""
+
+    def __init__(self) -> None:
+        self.buckets: list[list[float]] = []
+        self.width = 1
+        self.last = math.nan
+        self.not_finite: list[int] = []
+
+    def add(self, step: int, value: float) -> None:
+        self.last, buckets = value, self.buckets
+        if not math.isfinite(value):
+            if not self.not_finite or (len(self.not_finite) < 20 and step > 1.1 * self.not_finite[-1]):
+                self.not_finite.append(step)
+        elif buckets and (bucket := buckets[-1])[5] < self.width:
+            bucket[1], bucket[4], bucket[5] = step, bucket[4] + value, bucket[5] + 1
+            if value < bucket[2]:
+                bucket[2] = value
+            elif value > bucket[3]:
+                bucket[3] = value
+        else:
+            if len(buckets) == MOST_POINTS:
+                pairs = zip(buckets[::2], buckets[1::2], strict=True)
+                buckets[:] = [
+                    [a[0], b[1], min(a[2], b[2]), max(a[3], b[3]), a[4] + b[4], a[5] + b[5]] for a, b in pairs
+                ]
+                self.width *= 2
+            buckets.append([step, step, value, value, value, 1])
+
+    def curve(self, name: str) -> Curve:
+        buckets = self.buckets
+        points = tuple(Point((b[0] + b[1]) / 2, b[2], b[3], b[4] / b[5]) for b in buckets)
+        count = sum(bucket[5] for bucket in buckets)
+        is_dense = count > 3 and 4 * count > buckets[-1][1] - buckets[0][0]
+        return Curve(name, points, self.last, tuple(self.not_finite), is_dense)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.queue: collections.deque[tuple[int, str, Any]] = collections.deque()
+        self.saved_at: list[int] = []
+        self.resumed_at: list[int] = []
+        self.on_not_finite: Callable[[str, int, float], None] = lambda name, step, value: None
+        self._series: dict[str, _Series] = {}
+        self._cells: dict[str, str] = {}
+        self._curves: tuple[Curve, ...] | None = ()
+        self._lock = threading.RLock()
+        self._path: Path | None = None
+        self._length = 0
+        self._unwritten: list[str] = []
+
+    def write_to(self, path: Path, earlier: Path | None = None) -> None:
+        """Start the file, or go on with the rows of `earlier` that the checkpoint knew of."""
+        with self._lock:
+            earlier = earlier or self._path
+            is_usable = earlier is not None and earlier.is_file() and 0 < self._length <= earlier.stat().st_size
+            if is_usable and earlier and earlier != path:
+                with open(earlier, "rb") as source, open(path, "wb") as copy:
+                    copy.writelines(iter(lambda: source.read(2**20), b""))
+            with open(path, "ab") as file:
+                self._length = file.truncate(self._length if is_usable else 0)
+            self._path = path
+            if not is_usable:
+                means = [
+                    (int(b[1]), name, b[4] / b[5]) for name, series in self._series.items() for b in series.buckets
+                ]
+                self._unwritten = [_HEADER, *(f"{step},{_cell(name)},{mean!r}\n" for step, name, mean in sorted(means))]
+            self.drain()
+
+    def read_from(self, path: Path) -> None:
+        """For a finished run, which adds no rows."""
+        self._path = path
+
+    def detach_file(self) -> None:
+        """Keep the rows in memory: the file goes with an attempt that has no checkpoint."""
+        with self._lock:
+            self._unwritten[:0] = [self._path.read_bytes().decode()] if self._path and self._path.is_file() else []
+            self._path = None
+
+    def drain(self) -> None:
+        with self._lock:
+            rows = _as_numbers([self.queue.popleft() for _ in range(len(self.queue))])
+            for step, name, value in rows:
+                series = self._series.get(name) or self._start(name)
+                if not series.not_finite and not math.isfinite(value):
+                    self.on_not_finite(name, step, value)
+                series.add(step, value)
+            if rows:
+                self._curves = None
+                self._unwritten.append(
+                    "".join([f"{step},{self._cells[name]},{value!r}\n" for step, name, value in rows])
+                )
+            self._write()
+
+    def curves(self) -> tuple[Curve, ...]:
+        with self._lock:
+            if self._curves is None:
+                self._curves = tuple(series.curve(name) for name, series in list(self._series.items())[:MOST_CURVES])
+            return self._curves
+
+    def table(self) -> dict[str, list[float]]:
+        self.drain()
+        with self._lock:
+            return read_table(self._path, "".join(self._unwritten))
+
+    def mark_saved(self, step: int) -> None:
+        self.saved_at = [*self.saved_at[:: 1 + (len(self.saved_at) >= 40)], step]
+
+    def record(self) -> dict[str, Any]:
+        self.drain()
+        with self._lock:
+            series = {
+                name: vars(series) | {"buckets": [list(b) for b in series.buckets]}
+                for name, series in self._series.items()
+            }
+            return {
+                "series": series,
+                "bytes": self._length,
+                "saved": list(self.saved_at),
+                "resumed": self.resumed_at[-40:],
+            }
+
+    def adopt(self, record: dict[str, Any], step: int) -> None:
+        with self._lock:
+            for name, saved in record["series"].items():
+                series = self._start(name)
+                series.buckets, series.width = saved["buckets"], saved["width"]
+                series.last, series.not_finite = saved["last"], list(saved["not_finite"])
+            self._length, self._curves = record["bytes"], None
+            self.saved_at, self.resumed_at = [*record["saved"], step], [*record["resumed"], step]
+
+    def _start(self, name: str) -> _Series:
+        self._cells[name] = _cell(name)
+        return self._series.setdefault(name, _Series())
+
+    def _write(self) -> None:
+        if self._path and self._unwritten:
+            # On a full disk the rows wait; the failed checkpoint is what tells the user.
+            with contextlib.suppress(OSError), open(self._path, "r+b", buffering=0) as file:
+                data = "".join(self._unwritten).encode(errors="replace")
+                file.seek(self._length)
+                if file.write(data) == len(data):
+                    self._length, self._unwritten = self._length + len(data), []
+                else:
+                    file.truncate(self._length)
+
+
+def read_table(path: Path | None, more: str = "") -> dict[str, list[float]]:
+    """A column for each metric and a row for each step that has any, with NaN in the gaps."""
+    rows: dict[int, dict[str, float]] = {}
+    names: dict[str, None] = {}
+    text = path.read_bytes().decode() if path and path.is_file() else ""
+    for step, cell, value in csv.reader((text + more).splitlines(keepends=True)):
+        if step != "step":
+            name = cell.removeprefix("'")
+            rows.setdefault(int(step), {})[name] = float(value)
+            names[name] = None
+    steps = sorted(rows)
+    columns = {name + "_" * (name == "step"): [rows[step].get(name, math.nan) for step in steps] for name in names}
+    return {"step": list(steps), **columns}
+
+
+def _cell(name: str) -> str:
+    """A spreadsheet would run a name such as `=1+1`."""
+    text = f"'{name}" if name.startswith(_FORMULA) else name
+    return '"' + text.replace('"', '""') + '"' if not text.isprintable() or any(c in text for c in '",;') else text
+
+
+def _as_numbers(rows: list[tuple[int, str, Any]]) -> list[tuple[int, str, float]]:
+    on_devices = collections.defaultdict(list)
+    for place, (_, _, value) in enumerate(rows):
+        if type(value) is not float:
+            on_devices[value.device].append(place)
+    for places in on_devices.values():
+        import torch
+
+        for place, number in zip(places, torch.stack([rows[place][2] for place in places]).tolist(), strict=True):
+            rows[place] = (*rows[place][:2], number)
+    return rows

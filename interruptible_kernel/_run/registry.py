@@ -1,0 +1,144 @@
+"""The runs of this process, and the public handle on one. Imports no torch."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .. import _text
+from .._errors import BadInput, TrainingError
+from .control import OVERDUE_AFTER, Control
+from .status import State
+
+current = threading.local()  # `session`, in a training thread
+_runs: dict[str, Run] = {}
+
+
+class Run:
+    """A run of `%%train`. Get one with `interruptible_kernel.get()`."""
+
+    def __init__(self, control: Control, restart: Callable[[], None]) -> None:
+        self._control, self._restart = control, restart
+
+    def __repr__(self) -> str:
+        return f"<Run {self._control.options.name!r}: {self.state} at step {self.step:,}>"
+
+    @property
+    def state(self) -> State:
+        return self._control.state
+
+    @property
+    def step(self) -> int:
+        """The number of finished steps."""
+        return self._control.step
+
+    @property
+    def metrics(self) -> dict[str, list[float]]:
+        """Columns of equal length, `step` first: `pandas.DataFrame(run.metrics)`."""
+        return self._control.metrics()
+
+    @property
+    def error(self) -> BaseException | None:
+        """What a failed run raised."""
+        return self._control.error if self.state is State.failed else None
+
+    @property
+    def checkpoint(self) -> Path | None:
+        """The newest checkpoint that is safely on disk."""
+        return self._control.checkpoint and self._control.checkpoint.path
+
+    def pause(self) -> None:
+        """Finish the step, checkpoint and hold."""
+        self._control.pause()
+        self._settle(lambda: self.state is not State.running)
+
+    def resume(self) -> None:
+        """Go on in the background. A stopped or failed run goes on from its checkpoint."""
+        if self.state is State.finished:
+            raise BadInput(
+                f"`{self._control.options.name}` has finished. To train more, make its loop longer and add `--resume`."
+            )
+        if self.state._is_live:
+            self._control.resume()
+        else:
+            self._restart()
+
+    def save(self) -> Path | None:
+        """Checkpoint at the end of this step, and return the file."""
+        self._save(None)
+        return self.checkpoint
+
+    def stop(self) -> None:
+        """Finish the step, checkpoint, and leave the cell's code."""
+        self._control.stop()
+        self._settle(lambda: not self._control.wanted)
+
+    def wait(self, timeout: float | None = None) -> State:
+        """Wait until the run is no longer running, or for `timeout` seconds. Raises the error of a failed run."""
+        if self._control.is_training_thread():
+            raise TrainingError("A run cannot wait for itself.")
+        self._control.wait_for(lambda: self.state is not State.running, timeout)
+        if self.error:
+            raise self.error.with_traceback(self._control.traceback)
+        return self.state
+
+    def _save(self, folder: Path | None) -> None:
+        self._settle(self._control.save(folder))
+        if self._control.save_error and self.state._is_live:
+            raise self._control.save_error
+
+    def _settle(self, is_done: Callable[[], bool]) -> None:
+        """Wait for a request, unless the step is overdue. From inside the loop, a request just stays posted."""
+        control, deadline = self._control, time.monotonic() + OVERDUE_AFTER
+        while not control.is_training_thread() and not control.wait_for(is_done, 0.1):
+            if time.monotonic() > deadline and control.activity not in ("saving", "ending"):
+                raise TrainingError(overdue(control))
+
+
+def overdue(control: Control) -> str:
+    if control.activity == "saving":
+        return "The step has ended, and the checkpoint is still being written. The panel shows when it is done."
+    return (
+        f"The step has not ended yet. The request stays pending, and the run is at:{control.where()}\n"
+        "Wait with `%train wait`, or give up on this step with `%train stop --force`."
+    )
+
+
+def add(control: Control, restart: Callable[[], None], *, continues: bool) -> Run:
+    """A run that is resumed in this kernel keeps its handle."""
+    earlier = _runs.pop(control.options.name, None)
+    run = _runs[control.options.name] = earlier if earlier and continues else Run(control, restart)
+    run._control, run._restart = control, restart
+    return run
+
+
+def find(name: str | None) -> Run | None:
+    return _runs.get(name) if name else next(reversed(_runs.values()), None)
+
+
+def all_runs() -> list[Run]:
+    return list(_runs.values())
+
+
+def live() -> Run | None:
+    return next((run for run in all_runs() if run.state._is_live), None)
+
+
+def get(name: str | None = None) -> Run:
+    """The run of that name in this kernel, or the latest run."""
+    run = find(name)
+    if run is None and _runs:
+        raise BadInput(f"There is no run called {name!r} in this kernel, only {_text.names(_runs)}.")
+    if run is None:
+        raise BadInput("No run has started in this kernel. Put `%%train` on the first line of your training cell.")
+    return run
+
+
+def log(**figures: Any) -> None:
+    """Chart and record figures at the current step. Does nothing outside a run."""
+    session = getattr(current, "session", None)
+    if session is not None:
+        session.log(figures)

@@ -1,0 +1,222 @@
+"""Chooses where a run starts: afresh, or from which checkpoint; and tells the user how exact that is."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .. import _text
+from .._errors import ResumeRefused, TrainingError
+from .._source.sites import Definition, last_name
+from .._state import randomness
+from .._state.report import Report
+from .._store.attempts import METRICS, Attempt
+from . import checkpoint
+from .checkpoint import Checkpoint
+from .frames import Frame, Loop
+from .loading import load_variables
+from .options import resume_line
+from .replay import Refusal, Replay
+from .status import Bar, Written
+from .tracer import Unwind
+
+if TYPE_CHECKING:
+    from .session import Session
+
+_HARMLESS_CALLS = {"len", "min", "max", "abs", "int", "float"}
+
+
+class Finished(Unwind):
+    """The run had finished, and its end state is back."""
+
+
+class Resume:
+    def __init__(self, session: Session) -> None:
+        self.has_only_restored = False
+        self._session = session
+        self._checkpoint: Checkpoint | None = None
+        self._attempt: Attempt | None = None
+        self._replay: Replay | None = None
+        self._has_arrived = False
+
+    def find(self) -> bool:
+        session = self._session
+        options, attempts = session.options, session.saver.folder.attempts()
+        if options.source:
+            self._checkpoint = checkpoint.at_path(options.source, self._warn)
+        elif options.resume:
+            self._checkpoint, self._attempt = checkpoint.newest_sound(attempts, self._warn) or (self._elsewhere(), None)
+        elif (last := next((a.last for a in reversed(attempts) if a.last), None)) and not last.finished:
+            session.tell(
+                f"Starting afresh. An unfinished attempt (step {last.step:,}) is on disk and is kept; "
+                f"`{resume_line(options)}` would have continued it, and `%train list` shows it."
+            )
+        return self._checkpoint is not None
+
+    @contextlib.contextmanager
+    def entering(self) -> Iterator[None]:
+        session, found = self._session, self._checkpoint
+        if found is None:
+            session.saver.begin(None, 0)
+            yield
+            return
+        namespace = session.marks.namespace
+        before = {name: namespace[name] for name in session.baseline.names if name in namespace}
+        chance = session.tracer.chance.capture()
+        try:
+            self._prepare(found)
+            yield
+            if session.tracer.replay:
+                session.tracer.replay.lose_the_way(session.tracer.frame)
+        except (Refusal, Exception) as error:
+            if self._has_arrived:
+                raise
+            for name in session.baseline.bound - before.keys():
+                namespace.pop(name, None)
+            namespace.update(before)
+            if self._replay:
+                self._replay.revival.undo()
+            session.tracer.chance.restore(chance)
+            self._refuse(error.error if isinstance(error, Refusal) else error, found)
+        finally:
+            if self._replay:
+                self._replay.close()
+            self._checkpoint = self._replay = None
+
+    def _refuse(self, error: Exception, found: Checkpoint) -> None:
+        path = _text.argument(_text.path(found.path))
+        advice = f"`%train load {path}` loads what it can without training; plain `%%train` starts afresh."
+        if isinstance(error, ResumeRefused):
+            raise ResumeRefused(f"Cannot resume. {error}\nNothing was changed. {advice}") from None
+        if not isinstance(error, TrainingError):
+            self._warn(
+                f"The error below came up on the way back to step {found.step:,}. The checkpoint is unharmed. {advice}"
+            )
+        raise error
+
+    def _elsewhere(self) -> Checkpoint | None:
+        session = self._session
+        attempts, namesake = checkpoint.of_other_notebooks(session.options, session.saver.cell)
+        if found := checkpoint.newest_sound(attempts, self._warn):
+            session.tell(f"Found this run under the notebook name `{found[1].folder.parent.parent.name}`.")
+            return found[0]
+        hint = ""
+        if namesake:
+            hint = f" Another notebook has a run of this name: `--from {_text.argument(_text.path(namesake.folder))}` continues it."
+        session.tell(
+            f"There is no checkpoint of `{session.options.name}` to resume, so it starts from the beginning.{hint}"
+        )
+        return None
+
+    def _prepare(self, found: Checkpoint) -> None:
+        session = self._session
+        if found.is_finished and found.loop_end is None:
+            self._restore_the_end(found, Report())
+        replay = self._replay = Replay(found.loop_end or found.moment, session.tracer, session.marks, session.baseline)
+        replay.on_arrival, replay.check = self._arrive, self._check
+        session.tracer.chance.on_progress = self._show_progress
+        session.tracer.replay = replay
+        for iterator, trail in session.leftovers.iterators if session.leftovers else ():
+            session.tracer.iterators.inherit(iterator, trail)
+        session.set_activity("catching up")
+        replay.prepare(session.host.history)
+
+    def _check(self) -> None:
+        if self._session.wanted == "stop":
+            self._session.tracer.unwinding = True
+            raise Unwind
+
+    def _show_progress(self, done: int, total: int) -> None:
+        self._session.progress.bars = (Bar("catching up", done, total),)
+        self._check()
+
+    def _arrive(self, frame: Frame, loop: Loop) -> None:
+        session, found, replay = self._session, self._checkpoint, self._replay
+        assert found
+        assert replay
+        self._has_arrived = True
+        session.progress.bars = ()
+        if found.is_finished and not self._is_longer(frame, loop, replay):
+            self._restore_the_end(found, replay.report)
+        replay.close()
+        session.saver.begin(self._attempt, found.step, self._adopt(found))
+        session.tracer.has_stepped = True
+        session.first_step()
+        session.progress.update(frame, found.step, 0.0, 0.0)
+        session.look()
+        start = "The run had finished, and its loop is now longer. " if found.is_finished else ""
+        session.tell(
+            f"{start}Resumed at {session.status().position} from {_text.path(found.path)}: {replay.report.verdict()}",
+            is_warning=bool(replay.report.reasons),
+        )
+        self._checkpoint = self._replay = None
+
+    def _adopt(self, found: Checkpoint) -> Path:
+        session, record = self._session, found.moment.record
+        session.figures.adopt(record["metrics"], found.step)
+        session.clock.before = record["elapsed"]
+        session.clock.start()
+        stat = found.path.stat()
+        session.checkpoint = Written(found.path, found.step, stat.st_size, min(stat.st_mtime, time.time()))
+        return found.path.with_name(METRICS)
+
+    def _is_longer(self, frame: Frame, loop: Loop, replay: Replay) -> bool:
+        if not (replay.report.edits or frame.edits) or frame.script is None:
+            return False
+        broke_at = replay.revival.moment.record["break"]
+        if broke_at is None and loop.draws:
+            return loop.total > loop.passes if loop.total is not None else loop.draws.has_more()
+        if broke_at is None:
+            return bool(_evaluate(loop.site.header[0], frame))
+        site = frame.script.alignment.sites.get(broke_at)
+        if site and (
+            site.parent is None or site.parent.kind != "If" or _evaluate(site.parent.header[0], frame) is not False
+        ):
+            return False
+        is_plain = site is None or site.parent is None or site.parent.last == loop.site.last or not loop.is_inside
+        if not is_plain or loop.role.value == "outer":
+            replay.report.reasons.append("the loop's last pass was cut short by `break`, and is not completed")
+        return True
+
+    def _restore_the_end(self, found: Checkpoint, earlier: Report) -> None:
+        session, report = self._session, Report()
+        self._has_arrived = self.has_only_restored = session.tracer.unwinding = True
+        definitions = [
+            node for node in session.cell.tree.body if isinstance(node, Definition | ast.Import | ast.ImportFrom)
+        ]
+        missing = [
+            node for node in definitions if not session.scope.site_of[node].binds <= session.marks.namespace.keys()
+        ]
+        with contextlib.suppress(Exception):  # one that needs a result of the cell is reported as missing below
+            exec(compile(ast.Module(missing, []), session.cell.filename, "exec"), session.marks.namespace)
+        edits = session.tracer.frame.edits
+        load_variables(found.moment, session.marks, report, skipped=edits.keys(), strict=False)
+        randomness.restore(found.moment.states(found.moment.record["random"]), session.tracer.chance.generators())
+        if self._replay:
+            self._replay.close()
+        session.figures.read_from(self._adopt(found))
+        session.figures.resumed_at.pop()
+        session.tracer.journal.steps = found.step
+        report.reasons += found.moment.record["problems"]
+        gaps = f" Not restored:{_text.bullets(report.reasons)}" if report.reasons else ""
+        session.tell(
+            f"This run had finished at step {found.step:,}, so nothing was trained. Its end state is back, from "
+            f"{_text.path(found.path)}.{gaps}\nTo train more, make the loop longer; to start afresh, drop `--resume`.",
+            is_warning=bool(gaps),
+        )
+        raise Finished
+
+    def _warn(self, text: str) -> None:
+        self._session.tell(text, is_warning=True)
+
+
+def _evaluate(test: ast.AST, frame: Frame) -> bool | None:
+    """None for a test that may do something, such as counting towards early stopping."""
+    if any(isinstance(node, ast.Call) and last_name(node.func) not in _HARMLESS_CALLS for node in ast.walk(test)):
+        return None
+    assert isinstance(test, ast.expr)
+    return bool(eval(compile(ast.Expression(test), "<test>", "eval"), dict(frame.visible())))

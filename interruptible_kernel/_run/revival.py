@@ -1,0 +1,234 @@
+"""Brings a checkpoint's values back during a resume: first those that each statement saw, at the end all."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .._source.settings import is_computed
+from .._state import fingerprint, kinds, past
+from .._state.kinds import Kind
+from .._state.marks import Mark, Marks, maker, same, setting
+from .._state.portable import Decoder
+from .._state.report import Report, is_seed
+from .._state.restore import MISSING, Restorer
+from .baseline import Baseline
+from .checkpoint import Moment
+from .draws import Trail
+from .frames import Frame
+from .loaders import Pass
+from .snapshot import machine
+from .tracer import Tracer
+
+
+class Revival:
+    def __init__(self, moment: Moment, tracer: Tracer, marks: Marks, report: Report) -> None:
+        self.moment, self.report = moment, report
+        self.restorer = Restorer(moment.graph, marks, report)
+        self.edited: set[int] = set()  # objects from the set-up with a setting that the user has changed
+        self._tracer, self._marks = tracer, marks
+        self._decoder = Decoder(moment.graph)
+        self._undo: list[Callable[[], object]] = []
+
+    def check_set_up(self) -> None:
+        """Compare the set-up's objects with the checkpoint's, changing nothing."""
+        graph, trial = self.moment.graph, Report()
+        for _, node, mark in self._from_set_up():
+            live = mark.get()
+            if node["kind"] == "input":
+                self.restorer.keeps_fixtures |= not self.report.check_input(node, mark, live, mark.origin)
+            elif node.get("same_shape") and mark.shape not in (None, tuple(graph.tensors[node["tensor"]].shape)):
+                self.report.misfit_tensor(mark.origin, graph.tensors[node["tensor"]], live)
+            elif mark.settings and ("fields" in node or "pairs" in node):
+                saved = node.get("fields") or {key: item for key, item in node.get("pairs", ()) if type(key) is str}
+                if trial.merge_settings(graph, node, saved, mark, "", overrides=False):
+                    self.edited.add(id(live))
+        self.report.refuse_misfits()
+        self.report.reasons += self.moment.record["problems"]
+        for name, now in machine().items():
+            if (before := self.moment.record["machine"].get(name, now)) != now:
+                self.report.reasons.append(f"the {name} was {before} and is now {now}")
+
+    def find_edits(self, cell: Frame, baseline: Baseline, history: Sequence[str], lengths: frozenset[str]) -> None:
+        """Sort the set-up's settings that differ into the user's edits, which stay, and the rest."""
+        saved = self.moment.record["initial"]
+        for name in sorted(saved.keys() & baseline.initial.keys() - self._marks.excluded):
+            before, now = saved[name], baseline.initial[name]
+            if same(before, now):
+                continue
+            by_chance = not isinstance(now, str) and name not in lengths and is_computed(name, history)
+            if by_chance or is_seed(name) or name in cell.scope.loop_binds:
+                baseline.initial[name] = before
+                if name not in cell.scope.loop_binds or "lr" in name:
+                    self.report.override_variable(name, now, before)
+            else:
+                cell.edits[name] = before, self._marks.namespace[name]
+                self.report.edit(name, before, now, is_length=name in lengths)
+
+    def restore_fixtures(self, cell: Frame) -> None:
+        """Small data that the set-up may have drawn by chance, such as a split, before any statement reads it."""
+        edited = {id(self._marks.namespace[name]) for name in cell.edits}
+        fixtures = [
+            (index, mark)
+            for index, node, mark in self._from_set_up()
+            if node.get("unchanged")
+            and mark.kind in (Kind.TENSOR, Kind.ARRAY, Kind.SEQUENCE)
+            and id(mark.get()) not in edited
+        ]
+        differing = [
+            (index, mark)
+            for index, mark in fixtures
+            if not _is_setting_of_an_object(mark)
+            and fingerprint.digest(self._decoder.decode([index])) != fingerprint.digest(mark.get())
+        ]
+        names = [mark.origin for _, mark in differing]
+        if self.restorer.keeps_fixtures:
+            self.report.reasons += [f"`{name}` holds other values than it did" for name in names]
+            return
+        self.report.restored += names
+        self.restorer.begin(early=True)
+        for index, mark in differing:
+            self._undo.append(_undoer(mark.get()))
+            self.restorer.resolve([index], mark.get(), mark.origin)
+        self.restorer.commit()
+        for _, mark in differing:
+            mark.stamp(mark.get())
+
+    def prepare_workers(self) -> None:
+        chance = self._tracer.chance
+        for origin, saved in self.moment.record["workers"].items():
+            passes = [Pass(self.moment.states(states), drawn) for states, drawn in saved["passes"]]
+            chance.earlier_passes[origin] = saved["was_running"], passes
+            if (mark := self._marks.at(origin)) and getattr(mark.get(), "persistent_workers", False):
+                chance.prepare_workers(mark.get(), origin)
+
+    def undo(self) -> None:
+        for step in self._undo:
+            step()
+
+    def show_as_seen(self, frame: Frame, seen: dict[str, Any], *, is_source: bool) -> None:
+        """Give a statement's variables the values that it first saw. A loop's source gets all of its data back."""
+        visible, values = frame.visible(), {}
+        self.restorer.begin(early=True)
+        for name, record in seen.items():
+            live = visible.get(name, MISSING)
+            mark = self._marks.at(record["origin"]) if record["origin"] else None
+            if mark and mark.get() is not None and mark.get() is not kinds.unwrapped(live):
+                live = mark.get()
+            if "value" in record and (is_source or not record["fresh"] or live is MISSING):
+                values[name] = self.restorer.resolve(record["value"], live, name)
+            elif live is not MISSING or record["past"]:
+                values[name] = live
+        self.restorer.commit()
+        for name, value in values.items():
+            earlier = self._decoder.decode(seen[name]["past"])
+            if earlier and (earlier[0] == "is" or is_source or not seen[name]["fresh"]):
+                values[name] = past.roll_back(earlier, value)
+        frame.assign(self._with_edits(frame, values))
+        for name, record in seen.items():
+            if record["drawn"] is not None and values.get(name, MISSING) is not MISSING:
+                self._advance(record.get("value", [-1])[0], values[name], record["drawn"])
+
+    def value(self, saved: Any, name: str) -> Any:
+        self.restorer.begin(early=True)
+        value = self.restorer.resolve(saved, MISSING, name)
+        self.restorer.commit()
+        return None if value is MISSING else value
+
+    def trail(self, saved: dict[str, Any]) -> Trail:
+        records = {index: self.moment.states(states) for index, states in saved["records"]}
+        return Trail(saved["count"], records, saved["first"], saved["last"])
+
+    def check_fit(self, frames: list[Frame]) -> None:
+        self._resolve_variables(frames)
+        self.report.refuse_misfits()
+
+    def catch_up_iterators(self) -> None:
+        for index, path in list(self.restorer.iterators.items()):
+            saved, live = self.moment.graph.nodes[index]["draws"], self.restorer.partner(index)
+            draws, mark = self._tracer.iterators.find(live), self._marks.of(live)
+            is_remade = draws and mark and mark.origin == self.moment.graph.nodes[index].get("origin")
+            if "source" in saved and not is_remade:
+                source = self.value(saved["source"], path)
+                self._tracer.chance.restore(self.moment.states(saved["opened"]))
+                self.restorer.pair(index, live := self._tracer.iterators.start(source))
+            if live is MISSING:
+                self.report.reasons.append(f"the iterator `{path}` could not be made again")
+                continue
+            self._advance(index, live, saved["count"])
+            draws = self._tracer.iterators.track(live)
+            draws.stop_following()
+            if draws.differs:
+                self.report.reasons.append(f"`{path}` gives other data than it did")
+
+    def restore_all(self, frames: list[Frame]) -> None:
+        resolved = self._resolve_variables(frames)
+        loops = [(loop, frame.script) for frame in frames for loop in frame.loops if loop.site.comprehension]
+        kept = [self.restorer.resolve(s.open_loops[loop.site]["kept"], MISSING, "results") for loop, s in loops if s]
+        self.restorer.commit()
+        for (loop, _), items in zip(loops, kept, strict=True):
+            loop.restored = items
+        for frame, values in zip(frames, resolved, strict=True):
+            for name, (before, now) in frame.edits.items():
+                if name in values and not same(setting(values[name]), before) and not same(values[name], now):
+                    self.report.override_variable(name, now, values[name])
+            frame.assign(self._with_edits(frame, values))
+        for before, now in self.restorer.placer.devices.items():
+            if torch.device(before) != now:
+                self.report.reasons.append(f"tensors were on {before} and are now on {now}")
+        self._tracer.chance.restore(self.moment.states(self.moment.record["random"]))
+
+    def _resolve_variables(self, frames: list[Frame]) -> list[dict[str, Any]]:
+        self.restorer.begin()
+        resolved = []
+        for frame, record in zip(frames, self.moment.record["frames"], strict=True):
+            live, values = frame.variables(), {}
+            for name, saved in record["variables"].items():
+                if name in self._marks.excluded or (frame.caller and not frame.owns(name)):
+                    continue
+                is_edited_list = name in frame.edits and same(
+                    setting(self._decoder.decode(saved)), frame.edits[name][0]
+                )
+                if not is_edited_list:
+                    values[name] = self.restorer.resolve(saved, live.get(name, MISSING), name)
+            resolved.append(values)
+        return resolved
+
+    def _with_edits(self, frame: Frame, values: dict[str, Any]) -> dict[str, Any]:
+        cell, result = frame.stack()[0], {}
+        for name, value in values.items():
+            edit = (frame if frame.owns(name) else cell).edits.get(name)
+            if value is not MISSING:
+                result[name] = edit[1] if edit and same(setting(value), edit[0]) else value
+        return result
+
+    def _advance(self, index: int, live: Any, count: int) -> None:
+        if kinds.kind_of(live) is not Kind.ITERATOR:
+            return
+        draws = self._tracer.iterators.track(live)
+        if index >= 0 and "draws" in self.moment.graph.nodes[index]:
+            draws.follow(self.trail(self.moment.graph.nodes[index]["draws"]))
+        draws.catch_up(count)
+
+    def _from_set_up(self) -> list[tuple[int, dict[str, Any], Mark]]:
+        nodes = ((i, node) for i, node in enumerate(self.moment.graph.nodes) if not maker(node.get("origin", "1#")))
+        return [
+            (i, node, mark) for i, node in nodes if (mark := self._marks.at(node["origin"])) and mark.get() is not None
+        ]
+
+
+def _is_setting_of_an_object(mark: Mark) -> bool:
+    """A short list inside a config is merged with the config's other settings; a tuple cannot change in place."""
+    value = mark.get()
+    is_short = isinstance(value, list) and isinstance(setting(value), list) and not mark.origin.isidentifier()
+    return isinstance(value, tuple | frozenset) or (is_short and not mark.origin.endswith(".indices"))
+
+
+def _undoer(value: Any) -> Callable[[], object]:
+    before = value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)
+    if isinstance(value, list) or hasattr(value, "shape"):
+        return lambda: value.__setitem__(slice(None) if isinstance(value, list) else ..., before)
+    return lambda: (value.clear(), (value.update if isinstance(value, set) else value.extend)(before))

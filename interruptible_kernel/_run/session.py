@@ -1,0 +1,384 @@
+"""One run in a thread of this process: runs the instrumented cell, and acts on requests at its safe points."""
+
+from __future__ import annotations
+
+import ast
+import asyncio
+import contextlib
+import contextvars
+import dataclasses
+import dis
+import gc
+import inspect
+import itertools
+import threading
+import time
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import _text
+from .._errors import CheckpointError, TrainingError
+from .._health.resources import Meter
+from .._source import liveness
+from .._source.rewrite import Rewriter
+from .._source.sites import Scope, Site
+from .._state import kinds
+from .._state.marks import Marks
+from .._store.attempts import OUTPUT
+from . import loaders, registry, thread
+from .baseline import Baseline, Leftovers
+from .cell import Cell, Host
+from .control import Control
+from .ending import Ending
+from .frames import Frame, Loop, Role
+from .hold import Hold, is_put_back
+from .metrics import Metrics
+from .options import Options
+from .progress import Clock, Progress
+from .resume import Finished, Resume
+from .saver import Saver
+from .snapshot import Capture, Snapshot
+from .status import State
+from .tracer import Tracer, Unwind
+from .tracking import Tracking, as_figure
+
+TICK = 0.25  # seconds between looks at the run
+_SLOW_SIDE_LOOP = 0.5  # seconds that a request waits before any loop between steps will do as a safe point
+
+
+class Stop(Unwind):
+    pass
+
+
+class Session(Control):
+    shares_variables = True
+
+    def __init__(self, cell: Cell, options: Options, host: Host, earlier: Leftovers | None = None) -> None:
+        super().__init__(options)
+        self.cell, self.host, self.leftovers = cell, host, earlier
+        self.scope = Scope("<cell>", cell.tree.body, cell.tree)
+        self.figures, self.clock, self.progress = Metrics(), Clock(), Progress()
+        self.marks = Marks(host.namespace, options.exclude)
+        self.tracer = Tracer(self.scope, self.marks, self)
+        self.saver = Saver(self, self.figures, ast.dump(cell.tree))
+        self.thread = threading.Thread(name=f"train-{options.name}", daemon=True, target=self._main)
+        self._tracking = Tracking(self.figures, self.marks, options.track)
+        self._ending = Ending(self)
+        self._settings, self._context = thread.torch_settings(), contextvars.copy_context()
+        self._can_abort = True
+        self._is_fresh = False  # whether the newest checkpoint is of this very moment
+        self._unreadable: set[str] = set()
+        self.baseline: Baseline
+
+    def start(self) -> None:
+        self.tracer.wants_loss = not self.options.track
+        self.thread.start()
+
+    @property
+    def step(self) -> int:
+        return self.tracer.journal.steps
+
+    def metrics(self) -> dict[str, list[float]]:
+        return self.figures.table()
+
+    def where(self) -> str:
+        return thread.describe(thread.stack_of(self.thread))
+
+    def output_file(self) -> Path | None:
+        return self.saver.attempt and self.saver.attempt.folder / OUTPUT
+
+    def is_training_thread(self) -> bool:
+        return threading.current_thread() is self.thread
+
+    def interrupt(self) -> None:
+        with self.lock:
+            if not self._can_abort:
+                self.pause()
+            elif self.state is State.running and not self.wanted:
+                self._want("stop")
+                thread.raise_in(self.thread, KeyboardInterrupt)
+
+    def force(self) -> None:
+        with self.lock:
+            self.is_forced = True
+            self.stop()
+            if self.state is State.running and self.activity not in ("saving", "ending"):
+                self.tracer.unwinding = True
+                thread.raise_in(self.thread, Stop)
+                for worker in self.tracer.chance.loaders.workers():
+                    worker.kill()
+
+    def log(self, figures: dict[str, Any]) -> None:
+        if self.tracer.replay is None and self.state._is_live:
+            step = self.step + bool(self.tracer.step and self.tracer.step.is_inside)
+            for name, value in figures.items():
+                if (figure := as_figure(value)) is None:
+                    raise TrainingError(f"ik.log() takes single numbers, and {name!r} is a {type(value).__name__}.")
+                self.figures.queue.append((step, name, figure))
+
+    def variables_in_use(self) -> dict[str, bool]:
+        names = self.baseline.names | self.baseline.globals if hasattr(self, "baseline") else frozenset()
+        return {name: is_put_back(name, self._own_names()) for name in names}
+
+    # What the tracer reports
+
+    def first_step(self) -> None:
+        with self.lock:
+            self._can_abort = False
+        self.set_activity("")
+
+    def step_done(self, frame: Frame, loop: Loop) -> None:
+        tracer = self.tracer
+        step, loss, tracer.loss = tracer.journal.steps, tracer.loss, None
+        tracer.wants_loss = self._tracking.after_step(frame, loop, step, loss)
+        if step >= self.saver.due_step:
+            self.attention = True
+
+    def pass_done(self, frame: Frame, loop: Loop) -> None:
+        self._tracking.after_pass(frame, loop, self.step)
+
+    def safe_point(self, frame: Frame, loop: Loop) -> None:
+        if self.tracer.unwinding:
+            raise Stop
+        if not self._is_safe(frame, loop):
+            if self.wanted == "stop" and not self.tracer.has_stepped:
+                self._unwind()
+            return
+        self.attention = self._is_fresh = False
+        if self.wanted or self.saves_asked():
+            self._save_now()
+        elif self.save_error is None and self.saver.is_due(self.step) and self.saver.is_free():
+            started = time.monotonic()
+            self._save(lambda: self.saver.save(self.snapshot(), in_background=True))
+            self.saver.schedule(self.step, time.monotonic() - started)
+        if self.wanted == "pause" or (self.save_error and not self.is_forced):
+            self._hold(frame)
+        if self.wanted == "stop":
+            self._unwind()
+
+    def training_ends(self, frame: Frame, loop: Loop, breaking_at: Site | None) -> None:
+        if breaking_at is None:
+            self.progress.complete(frame, loop)
+        self._ending.note_loop_end(frame, loop, breaking_at)
+
+    def fetch_failed(self, frame: Frame, loop: Loop, error: BaseException) -> None:
+        """The weights are between two steps, so the work so far can be kept."""
+        if self.tracer.has_stepped and self._is_safe(frame, loop) and not isinstance(error, KeyboardInterrupt):
+            self._save_now()
+
+    def missing_source(self, code: types.CodeType) -> None:
+        has_loop = any(name in ("FOR_ITER", "JUMP_BACKWARD") for name in _operations(code))
+        if has_loop and "backward" in code.co_names and code.co_qualname not in self._unreadable:
+            self._unreadable.add(code.co_qualname)
+            self.tell(
+                f"The loops in `{code.co_qualname}` cannot be seen: its source is missing, or has changed since it was "
+                "imported. The run cannot stop inside it. Reloading its module cures that.",
+                is_warning=True,
+            )
+
+    def ask(self, function: Any, *arguments: Any, **keywords: Any) -> str:
+        return self.host.ask(function, *arguments, **keywords)
+
+    # Checkpoints and pauses
+
+    def snapshot(self, capture: Callable[[Capture], Snapshot] = Capture.of_position) -> Snapshot:
+        snapshot = capture(Capture(self.tracer, self.marks, self.baseline))
+        snapshot.record |= {"metrics": self.figures.record(), "elapsed": self.clock.elapsed}
+        return snapshot
+
+    def look(self) -> None:
+        """Bring the status up to date. Any thread may."""
+        tracer, progress = self.tracer, self.progress
+        self.figures.drain()
+        if tracer.replay is None and not tracer.unwinding:
+            waited = tracer.waited + sum(draws.waited for draws in tracer.iterators.all())
+            progress.update(tracer.frame, self.step, waited, self.clock.elapsed)
+        self.latest = dataclasses.replace(
+            self.latest,
+            **{"bars": progress.bars, "rate": progress.rate, "remaining": progress.remaining},
+            **{"waiting_share": progress.waiting_share, "elapsed": self.clock.elapsed, "curves": self.figures.curves()},
+            **{"saved_at": tuple(self.figures.saved_at), "resumed_at": tuple(self.figures.resumed_at)},
+        )
+
+    def _is_safe(self, frame: Frame, loop: Loop) -> bool:
+        tracer = self.tracer
+        if loop.role is Role.SIDE:
+            if (
+                not tracer.has_stepped
+                or loop.has_lost_items
+                or any(o.role is Role.INNER for f in frame.stack() for o in f.loops)
+            ):
+                return False
+            is_slow = self.wanted and time.monotonic() - self.wanted_since > _SLOW_SIDE_LOOP
+            return tracer.journal.work != loop.work or bool(is_slow and loop.effects and not loop.effects.minor)
+        if loop.may_evaluate and loop.passes and tracer.backwards == loop.pass_backwards:
+            # Losses summed over several batches for one backward pass: their graph cannot be saved.
+            carried = loop.site.all_binds - liveness.scratch_names(frame.scope, loop.site)
+            variables = frame.variables()
+            return not any(isinstance(v := variables.get(name), torch.Tensor) and v.grad_fn for name in carried)
+        return True
+
+    def _save_now(self) -> None:
+        token, activity = self.saves_asked(), self.activity
+        self.set_activity("saving")
+        folder, self.move_to = self.move_to, None
+
+        def save() -> None:
+            if folder:
+                self.saver.move(folder, self.step)
+            self.saver.save(self.snapshot(), in_background=False)
+
+        self._save(save)
+        self._is_fresh = self.save_error is None
+        self.saver.schedule(self.step, 0.0)
+        self.set_activity(activity)
+        self.saved(token)
+
+    def _save(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except CheckpointError as error:
+            self.save_error = error
+        except Exception as error:
+            self.save_error = CheckpointError(f"Could not capture the run's state: {type(error).__name__}: {error}.")
+
+    def _hold(self, frame: Frame) -> None:
+        self.clock.stop()
+        self.look()
+        hold = self._new_hold(frame)
+        with self.lock:
+            if self.save_error:
+                self.wanted = ""
+            self.enter(State.paused, self._ending.paused())
+        while True:
+            self.wait_for(lambda: self.state is not State.paused or self.wanted or self.saves_asked())
+            if self.saves_asked() or (self.wanted and hold.is_tuned() and not self.is_forced):
+                self._release(hold)
+                self._save_now()
+                hold = self._new_hold(frame)
+            if self.state is not State.paused or self.wanted:
+                break
+        if self.state is State.running:
+            self._release(hold)
+            self.clock.start()
+            self.save_error = None
+            self.saver.schedule(self.step, 0.0)
+
+    def _new_hold(self, frame: Frame) -> Hold:
+        namespace = self.marks.namespace
+        roots = {name: namespace[name] for name in self.variables_in_use() if name in namespace}
+        for depth, open_frame in enumerate(frame.stack()[1:]):
+            roots |= {f"{depth} {name}": value for name, value in open_frame.variables().items()}
+        return Hold(roots, self._own_names(), self.marks, self.tracer.chance)
+
+    def _own_names(self) -> frozenset[str]:
+        return self.scope.loop_binds | self.baseline.assigned_by_functions
+
+    def _release(self, hold: Hold) -> None:
+        for message in hold.release():
+            self.tell(message, is_warning=True)
+
+    def _unwind(self) -> None:
+        self.look()
+        self.tracer.unwinding = self.attention = True
+        raise Stop
+
+    # The thread
+
+    def _main(self) -> None:
+        self._context.run(self._supervise)
+
+    def _supervise(self) -> None:
+        monitor = threading.Thread(target=self._monitor, name=f"train-{self.options.name}-monitor", daemon=True)
+        is_over = self._is_over = threading.Event()
+        outcome: BaseException | None = None
+        with self.host.in_thread():
+            try:
+                try:
+                    monitor.start()
+                    self._run()
+                finally:
+                    with self.lock:
+                        self._can_abort, self.activity = False, "ending"
+                        thread.raise_in(self.thread, None)
+            except BaseException as error:
+                outcome = error
+            is_over.set()
+            state, summary = self._ending.conclude(outcome, is_fresh=self._is_fresh)
+            del outcome
+        with contextlib.suppress(RuntimeError):
+            monitor.join()
+        self._let_go(state)
+        self.enter(state, summary)
+
+    def _run(self) -> None:
+        self._settings()
+        thread.ignore_interrupts_here()
+        registry.current.session = self
+        resume = Resume(self)
+        self.baseline = Baseline(self.scope, self.marks, self.leftovers if resume.find() else None)
+        self._protect_earlier_workers()
+        rewriter = Rewriter(self.scope, self.tracer)
+        code = rewriter.link(compile(rewriter.cell(), self.cell.filename, "exec", self.cell.flags, dont_inherit=True))
+        with self.tracer.chance.loaders.watching(), contextlib.suppress(Finished), resume.entering():
+            if not self.tracer.roles.cell_effects.loops:
+                self.tell(
+                    "No loop can be seen in this cell or in your functions that it calls, so there may be nowhere safe "
+                    "to pause. An interrupt ends the cell as usual, and a checkpoint is written when it finishes.",
+                    is_warning=True,
+                )
+            result = eval(code, self.marks.namespace)
+            if code.co_flags & inspect.CO_COROUTINE:
+                asyncio.run(result)
+        self._ending.was_restored = resume.has_only_restored
+        self.value = self.tracer.frame.value if self.cell.shows_value else None
+        self.settings_after = thread.torch_settings()
+        if self._tracking.unseen:
+            self.tell(f"`--track` never saw a number in {_text.names(sorted(self._tracking.unseen))}.", is_warning=True)
+
+    def _protect_earlier_workers(self) -> None:
+        values = [*self.marks.namespace.values(), *(mark.get() for mark in self.baseline.marks)]
+        in_use = [value for value in values if loaders.is_loader_iterator(value)]
+        persistent = [loaders.persistent_iterator(value) for value in values if kinds.is_loader(value)]
+        for iterator in in_use + persistent:
+            with contextlib.suppress(Exception):  # broken already, which the loop itself will report
+                loaders.make_deaf(iterator, is_idle=iterator not in in_use)
+
+    def _monitor(self) -> None:
+        meter = Meter()
+        for tick in itertools.count():
+            if self._is_over.wait(TICK):
+                break
+            with contextlib.suppress(Exception):  # it reads what the training thread is changing
+                if tick % 4 == 0:
+                    resources = meter.read(worker.pid for worker in self.tracer.chance.loaders.workers())
+                    self.latest = dataclasses.replace(self.latest, resources=resources)
+                self.look()
+            if self.state is State.running and self.saver.is_due(self.step):
+                self.attention = True
+            self.changed()
+
+    def _let_go(self, state: State) -> None:
+        """Keep the figures and the outcome; drop all that refers to the user's objects."""
+        tracer = self.tracer
+        self.leftovers = None
+        if hasattr(self, "baseline"):
+            self.leftovers = self.baseline.leftovers(self.marks, tracer.iterators)
+            del self.baseline
+        if state is not State.finished:
+            kept = [iterator for iterator, _ in self.leftovers.iterators] if self.leftovers else []
+            tracer.chance.loaders.end_workers([draws.inner() for it in kept if (draws := tracer.iterators.find(it))])
+        self.saver.close()
+        self._tracking.release()
+        self.progress.release()
+        tracer.release()
+        if state is State.stopped:
+            gc.collect()
+
+
+def _operations(code: types.CodeType) -> set[str]:
+    return {step.opname for step in dis.get_instructions(code)}

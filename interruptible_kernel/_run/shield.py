@@ -1,0 +1,128 @@
+"""Keeps statements that run again from printing again, and from touching the files that the run has written.
+
+A file that exists is opened for real, without being emptied, and its descriptor is pointed at the null device
+until the resume is over. So a log opened before the loop is the user's own file object, and goes on at its end.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import io
+import os
+import shutil
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_DESTRUCTIVE = [(os, "remove"), (os, "unlink"), (os, "rmdir"), (os, "truncate"), (shutil, "rmtree")]
+_MOVING = [(os, "rename"), (os, "replace"), (shutil, "move")]
+
+
+class Shield:
+    def __init__(self) -> None:
+        self._thread, self._process = threading.current_thread(), os.getpid()
+        self._undo = contextlib.ExitStack()
+        self._created: set[str] = set()
+        self._diverted: list[tuple[weakref.ref[Any], str]] = []
+        self._is_up = False
+
+    def raise_(self, namespace: dict[str, Any]) -> None:
+        self._is_up = True
+        for owner in (builtins, io):
+            self._patch(vars(owner), "open", self._open)
+        if "open" in namespace and getattr(namespace["open"], "__module__", "") in ("io", "_io"):
+            self._patch(namespace, "open", self._open)  # IPython's own wrapper
+        for owner, name in _DESTRUCTIVE:
+            self._patch(vars(owner), name, self._destroy)
+        for owner, name in _MOVING:
+            self._patch(vars(owner), name, self._move)
+        self._patch(vars(os), "mkdir", self._make_folder)
+        self._patch(vars(os), "system", lambda original, command: 0)
+        self._patch(vars(torch), "save", self._save)
+        for name in ("stdout", "stderr"):
+            self._replace(vars(sys), name, _Muted(getattr(sys, name), self.applies))
+
+    def lower(self) -> None:
+        if not self._is_up:
+            return
+        self._is_up = False
+        self._undo.close()
+        for reference, path in self._diverted:
+            if (file := reference()) is not None and not file.closed:
+                file.flush()
+                real = os.open(path, os.O_RDWR if file.readable() else os.O_WRONLY)
+                os.dup2(real, file.fileno(), inheritable=False)
+                os.close(real)
+                file.seek(0, os.SEEK_END)
+
+    def applies(self) -> bool:
+        return self._is_up and threading.current_thread() is self._thread and os.getpid() == self._process
+
+    def _patch(self, owner: dict[str, Any], name: str, guard: Callable[..., Any]) -> None:
+        original = owner[name]
+
+        def guarded(*arguments: Any, **keywords: Any) -> Any:
+            return guard(original, *arguments, **keywords) if self.applies() else original(*arguments, **keywords)
+
+        self._replace(owner, name, guarded)
+
+    def _replace(self, owner: dict[str, Any], name: str, value: object) -> None:
+        original, owner[name] = owner[name], value
+        self._undo.callback(lambda: owner.get(name) is value and owner.update({name: original}))
+
+    def _is_protected(self, path: object) -> bool:
+        """Whether it was there before the resume. Anything else is noted as made by it."""
+        if not isinstance(path, str | bytes | os.PathLike):
+            return False
+        full = os.path.abspath(os.fsdecode(path))
+        if not os.path.lexists(full):
+            self._created.add(full)
+        return not any(full == made or full.startswith(made + os.sep) for made in self._created)
+
+    def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
+        writes = any(letter in mode for letter in "wax")
+        if not writes or keywords.get("opener") or not self._is_protected(file) or not os.path.isfile(file):
+            return original(file, mode, *arguments, **keywords)
+        keywords["opener"] = lambda path, flags: os.open(os.devnull, os.O_RDWR)
+        opened = original(file, mode, *arguments, **keywords)
+        self._diverted.append((weakref.ref(opened), os.path.abspath(os.fsdecode(file))))
+        return opened
+
+    def _destroy(self, original: Callable[..., Any], path: Any, *arguments: Any, **keywords: Any) -> None:
+        if keywords.get("dir_fd") is not None or (os.path.lexists(path) and not self._is_protected(path)):
+            original(path, *arguments, **keywords)
+
+    def _move(self, original: Callable[..., Any], source: Any, target: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not os.path.lexists(source) or self._is_protected(source):
+            return target
+        if not self._is_protected(target):
+            return original(source, target, *arguments, **keywords)
+        if os.path.isfile(source):
+            os.remove(source)
+        return target
+
+    def _make_folder(self, original: Callable[..., Any], path: Any, *arguments: Any, **keywords: Any) -> None:
+        if not self._is_protected(path):
+            original(path, *arguments, **keywords)
+
+    def _save(self, original: Callable[..., Any], obj: object, f: Any, *arguments: Any, **keywords: Any) -> None:
+        if not self._is_protected(f):
+            original(obj, f, *arguments, **keywords)
+
+
+class _Muted:
+    """A bar made during the resume keeps this as its file, and is heard again afterwards."""
+
+    def __init__(self, stream: Any, is_muted: Callable[[], bool]) -> None:
+        self._stream, self._is_muted = stream, is_muted
+
+    def write(self, text: str) -> Any:
+        return len(text) if self._is_muted() else self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

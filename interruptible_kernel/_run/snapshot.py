@@ -1,0 +1,247 @@
+"""Captures a run at a safe point: its variables, its position, and the journal that leads there."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._source import liveness
+from .._source.edits import outline
+from .._state import fingerprint, kinds, past, portable
+from .._state.encode import Encoder, Node
+from .._state.graph import as_tensor
+from .._state.kinds import Kind
+from .._state.marks import SMALL, Marks
+from .._state.randomness import States
+from . import loaders
+from .baseline import Baseline
+from .draws import Draws
+from .frames import UNBOUND, Entry, Frame, Loop, Role, Seen
+from .tracer import Tracer
+
+Record = dict[str, Any]
+_NAMED_FROM = 2**20  # bytes; a smaller variable is never said to inflate a checkpoint
+
+
+@dataclass
+class Snapshot:
+    """Its tensors are the live ones until they are copied."""
+
+    step: int
+    record: Record
+    tensors: list[torch.Tensor]
+    blob: bytearray
+    objects: dict[str, Any]
+    weights: list[torch.Tensor]
+    variables: list[str]
+    large: dict[str, int]
+
+    def contents(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "objects": self.objects,
+            "run": as_tensor(json.dumps(self.record, separators=(",", ":")).encode()),
+            "bytes": as_tensor(self.blob),
+            "tensors": self.tensors,
+        }
+
+
+def machine() -> dict[str, Any]:
+    return {"torch version": str(torch.__version__), "number of threads": torch.get_num_threads()}
+
+
+class Capture:
+    def __init__(self, tracer: Tracer, marks: Marks, baseline: Baseline) -> None:
+        self._tracer, self._marks, self._baseline = tracer, marks, baseline
+        self._encoder = Encoder(marks, self._describe_iterator)
+        self._saved: dict[str, Any] = {}
+        self.undrawn: set[Draws] = set()  # whose latest draw is to be made again, because its pass is
+
+    def of_position(self, *, repeat_pass: bool = False) -> Snapshot:
+        frames = self._tracer.frame.stack()
+        records = self._frames_variables(frames)
+        for frame, record in zip(frames, records, strict=True):
+            variables = frame.visible()
+            record["entries"] = [self._entry(entry, frame, variables) for entry in frame.entries]
+            record["loops"] = [self._loop(loop, repeat_pass and loop is frames[-1].loops[-1]) for loop in frame.loops]
+        return self._finish(records)
+
+    def of_end(self) -> Snapshot:
+        return self._finish(self._frames_variables(self._tracer.frame.stack()[:1]))
+
+    def _frames_variables(self, frames: list[Frame]) -> list[Record]:
+        encoder, namespace, excluded = self._encoder, self._marks.namespace, self._marks.excluded
+        owned = [frame.variables() for frame in frames[1:]]
+        for variables in (namespace, *owned):
+            for name in excluded & variables.keys():
+                if kinds.kind_of(variables[name]) is not Kind.SCALAR:
+                    encoder.excluded.add(id(kinds.unwrapped(variables[name])))
+                if self._baseline.has_changed(name, variables[name]):
+                    encoder.problems.append(f"`{name}` changes during the run, and is excluded")
+        encoder.own_objects = {id(variables["self"]) for variables in owned if "self" in variables}
+        for frame in frames[1:]:
+            assert frame.python
+            if frame.python.f_globals is namespace:
+                encoder.globals |= kinds.global_names(frame.python.f_code)
+        names = self._baseline.names | encoder.globals
+        shared = {name: namespace[name] for name in sorted(names) if name in namespace}
+        shared = {name: value for name, value in shared.items() if not self._baseline.is_stale(name, value)}
+        records = [self._frame(frame, variables) for frame, variables in zip(frames, [shared, *owned], strict=True)]
+        self._add_globals(records[0]["variables"], set(names))
+        return records
+
+    def _frame(self, frame: Frame, variables: dict[str, Any]) -> Record:
+        encoder, saved = self._encoder, {}
+        scratch = self._scratch(frame)
+        # Weights first, so that what merely refers to them is not blamed for their size.
+        for name in sorted(variables.keys() - self._marks.excluded, key=lambda n: (not _is_stateful(variables[n]), n)):
+            value, problems = variables[name], len(encoder.problems)
+            if name in scratch and self._is_bulky(value):
+                continue
+            saved[name] = encoder.variable(name, value)
+            if name in scratch:
+                del encoder.problems[problems:]
+            if name not in self._saved or not _is_stateful(self._saved[name]):
+                self._saved[name] = value
+        in_loops = frozenset().union(*(site.reads for site in frame.scope.sites if site.in_loop))
+        encoder.problems += [
+            f"`{name}` is an iterator that is advanced out of sight"
+            for name in sorted(encoder.untracked_iterators & in_loops - scratch - self._drawn_openly(frame))
+        ]
+        scope = frame.scope
+        return {
+            **{"name": scope.name, "signature": scope.signature, "outline": outline(scope), "serial": frame.serial},
+            **{"arguments": frame.arguments, "work": frame.work, "variables": saved},
+        }
+
+    def _add_globals(self, saved: Record, done: set[str]) -> None:
+        """The variables that reachable functions use, and other names for what has been saved."""
+        encoder, namespace = self._encoder, self._marks.namespace
+        while pending := (encoder.globals - done - self._marks.excluded) & namespace.keys():
+            done |= pending
+            for name in sorted(pending):
+                saved[name] = encoder.variable(name, namespace[name])
+                self._saved.setdefault(name, namespace[name])
+        for name, value in list(namespace.items()):
+            is_alias = name not in saved and not name.startswith("_") and _is_stateful(value) and encoder.has_met(value)
+            if is_alias and name not in self._marks.excluded:
+                self._saved.setdefault(name, value)
+
+    def _scratch(self, frame: Frame) -> frozenset[str]:
+        inside = {loop.site for loop in frame.loops if loop.is_inside}
+        found: set[str] = set()
+        for site in self._tracer.leaf_sites:
+            if site not in inside and frame.scope.site_of.get(site.node) is site:
+                found |= liveness.scratch_names(frame.scope, site) - liveness.read_outside(frame.scope, site)
+        return frozenset(found - (self._encoder.globals if frame.caller is None else set()))
+
+    def _drawn_openly(self, frame: Frame) -> set[str]:
+        """Iterators not drawn from yet, but in a way that will be seen."""
+        texts = [site.text for site in frame.scope.sites]
+        forms = ("next({}", "islice({}", "zip({}", ", {})", "enumerate({}", "tqdm({}", " in {}")
+        return {
+            n for n in self._encoder.untracked_iterators if any(f.format(n) in text for f in forms for text in texts)
+        }
+
+    def _is_bulky(self, value: object) -> bool:
+        size = 0
+        for part, kind, _ in self._marks.reachable({"": value}):
+            if _is_stateful(part):
+                return False
+            size += fingerprint.byte_count(part) if kind in (Kind.TENSOR, Kind.ARRAY) else 0
+        return size > SMALL // 4
+
+    def _entry(self, entry: Entry, frame: Frame, variables: Any) -> Record:
+        record: Record = {"serial": entry.serial, "site": entry.site.index, "passes": list(entry.passes)}
+        record |= {"work": entry.work, "steps": entry.steps, "early": entry.is_early, "rerun": entry.rerun}
+        if entry.rerun:
+            is_header = any(loop.header is entry for loop in frame.loops)
+            names = self._tracer.journal.names_behind(frame, entry.site.reads) if is_header else entry.seen
+            record |= {"whole": entry.whole, "built": entry.built, "results": entry.results}
+            record["random"] = self._states(entry.random or {})
+            record["seen"] = {n: self._seen(n, seen, variables) for n, seen in entry.seen.items() if n in names}
+            record["calls"] = [[c.name, c.worked, self._encoder.variable(c.name, c.value)] for c in entry.calls]
+        return record
+
+    def _seen(self, name: str, seen: Seen, variables: Any) -> Record:
+        value = variables.get(name, UNBOUND)
+        if seen.held is not UNBOUND or id(value) != seen.identity:
+            value = seen.held
+        record: Record = {"fresh": seen.is_fresh, "origin": seen.origin, "drawn": seen.drawn}
+        earlier = seen.past
+        if earlier and earlier[0] == "is":
+            pass
+        elif value is not UNBOUND and (seen.held is not UNBOUND or self._encoder.has_met(value)):
+            record["value"], earlier = self._encoder.variable(name, value), past.changes(earlier, value)
+        elif seen.is_fresh or (earlier and earlier[0] == "length"):
+            earlier = None
+        return record | {"past": self._encoder.variable(name, earlier)}
+
+    def _loop(self, loop: Loop, repeat_pass: bool) -> Record:
+        if loop.role is Role.INNER or loop.has_lost_items:
+            self._tracer.unrepeatable.append(f"the loop on line {loop.site.line} cannot be entered part-way")
+        passes = loop.passes - repeat_pass
+        return {
+            **{"site": loop.site.index, "role": loop.role.value, "passes": passes, "pass": loop.pass_id},
+            **{"inside": loop.is_inside and not repeat_pass, "work": loop.work, "pass_work": loop.pass_work},
+            "first_call": loop.first_call,
+            "draws": loop.draws and self._trail(loop.draws, passes),
+            "kept": self._encoder.variable(f"the comprehension on line {loop.site.line}", loop.restored + loop.kept),
+        }
+
+    def _describe_iterator(self, encoder: Encoder, iterator: Any) -> Node | None:
+        draws = self._tracer.iterators.find(iterator)
+        if draws is None:
+            return None
+        described = self._trail(draws, draws.count - (draws in self.undrawn))
+        if draws.source is not None:
+            described |= {"source": encoder.encode(draws.source), "opened": self._states(draws.opened)}
+        return described
+
+    def _trail(self, draws: Draws, count: int) -> Record:
+        trail = draws.trail(count)
+        records = [[index, self._states(states)] for index, states in trail.records.items()]
+        return {"count": trail.count, "first": trail.first, "last": trail.last, "records": records}
+
+    def _states(self, states: States) -> Record:
+        return {name: self._encoder.variable("random state", state) for name, state in states.items()}
+
+    def _workers(self) -> Record:
+        chance, found = self._tracer.chance, {}
+        for origin, loader in chance.persistent_loaders().items():
+            is_plain = loaders.is_deterministic(loader.dataset, loader.collate_fn)
+            was_running = loader in chance.loaders.started_earlier
+            if was_running and not is_plain:
+                name = origin.rpartition("#")[2]
+                self._encoder.problems.append(
+                    f"the workers of `{name}` were started before the run, and may draw random numbers"
+                )
+            passes = [
+                [self._states({} if is_plain else old.random), old.drawn] for old in chance.loaders.history(loader)
+            ]
+            found[origin] = {"was_running": was_running, "passes": passes}
+        return found
+
+    def _finish(self, frames: list[Record]) -> Snapshot:
+        encoder, journal = self._encoder, self._tracer.journal
+        record: Record = {"frames": frames, "random": self._states(self._tracer.chance.capture())}
+        record |= {"workers": self._workers(), "initial": self._baseline.initial, "machine": machine()}
+        record |= {"step": journal.steps, "work": journal.work, "serial": next(journal.serials), "nodes": encoder.nodes}
+        record["problems"] = list(dict.fromkeys(encoder.problems))
+        record["obstacles"] = list(dict.fromkeys(self._tracer.unrepeatable))
+        objects = portable.state_dicts(self._saved, encoder.weights)
+        others = [name for name, value in self._saved.items() if name not in objects and _is_bookkeeping(value)]
+        limit = max(_NAMED_FROM, encoder.weight_bytes // 4)
+        large = {name: size for name, size in encoder.sizes.most_common(3) if size > limit}
+        return Snapshot(journal.steps, record, encoder.tensors, encoder.blob, objects, encoder.weights, others, large)
+
+
+def _is_stateful(value: object) -> bool:
+    return kinds.kind_of(value) in (Kind.MODULE, Kind.WRAPPER, Kind.PROTOCOL) or kinds.is_tunable(value)
+
+
+def _is_bookkeeping(value: object) -> bool:
+    return kinds.kind_of(value) not in (Kind.CODE, Kind.IGNORED, Kind.FILE)

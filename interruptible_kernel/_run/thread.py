@@ -1,0 +1,94 @@
+"""What a thread needs to behave like the main one, and the little that can be done to it from outside."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import threading
+import traceback
+import types
+from collections.abc import Callable
+from multiprocessing import resource_tracker
+
+import torch
+
+from .._owner import is_our_file, is_user_file
+
+
+def torch_settings() -> Callable[[], None]:
+    """Note the settings that torch keeps for each thread. The result applies them to the thread that calls it."""
+    threads, grad = torch.get_num_threads(), torch.is_grad_enabled()
+    device, gpu = torch.get_default_device(), torch.cuda.current_device() if torch.cuda.is_initialized() else None
+    casts = (
+        torch.is_autocast_enabled(),
+        torch.is_autocast_cpu_enabled() if torch.__version__ < "2.4" else torch.is_autocast_enabled("cpu"),
+    )
+
+    def apply() -> None:
+        torch.set_num_threads(threads)
+        torch.set_grad_enabled(grad)
+        if device != torch.get_default_device():
+            torch.set_default_device(None if device.type == "cpu" else device)
+        if gpu is not None:
+            torch.cuda.set_device(gpu)
+        torch.set_autocast_enabled(casts[0])
+        if casts[1]:
+            torch.set_autocast_cpu_enabled(True)
+
+    return apply
+
+
+def ignore_interrupts_here() -> None:
+    """Loader workers inherit this thread's signal mask, whether forked or spawned."""
+    if hasattr(signal, "pthread_sigmask"):
+        with contextlib.suppress(OSError):
+            resource_tracker.ensure_running()  # starting it would unblock SIGINT again
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+
+
+def raise_in(thread: threading.Thread, error: type[BaseException] | None) -> None:
+    """Takes effect at the thread's next line of Python. None withdraws an error not yet raised."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(
+        ctypes.c_ulong(thread.ident or 0), ctypes.py_object(error) if error else None
+    )
+
+
+def stack_of(thread: threading.Thread) -> list[traceback.FrameSummary]:
+    frame = sys._current_frames().get(thread.ident or 0)
+    return list(traceback.extract_stack(frame)) if frame else []
+
+
+def describe(stack: list[traceback.FrameSummary]) -> str:
+    """The user's lines, and the library's function under them."""
+    lines = [f"{_place(frame)}: {frame.line}" for frame in stack if is_user_file(frame.filename)][-4:]
+    if stack and not is_user_file(stack[-1].filename) and not is_our_file(stack[-1].filename):
+        lines.append(f"inside {stack[-1].name}() of {os.path.basename(stack[-1].filename)}")
+    return "".join(f"\n    {line}" for line in lines)
+
+
+def _place(frame: traceback.FrameSummary) -> str:
+    is_cell = not os.path.isfile(frame.filename) or "ipykernel_" in frame.filename
+    function = "" if frame.name.startswith("<") else f" in {frame.name}()"
+    return f"line {frame.lineno}{function}" + ("" if is_cell else f" of {os.path.basename(frame.filename)}")
+
+
+def without_our_frames(error: BaseException) -> BaseException:
+    pending, done = [error], set()
+    while pending:
+        current = pending.pop()
+        done.add(id(current))
+        entries = []
+        entry = current.__traceback__
+        while entry:
+            entries += [] if is_our_file(entry.tb_frame.f_code.co_filename) else [entry]
+            entry = entry.tb_next
+        current.__traceback__ = None
+        for entry in reversed(entries):
+            current.__traceback__ = types.TracebackType(
+                current.__traceback__, entry.tb_frame, entry.tb_lasti, entry.tb_lineno
+            )
+        pending += [link for link in (current.__cause__, current.__context__) if link and id(link) not in done]
+    return error

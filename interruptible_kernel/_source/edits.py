@@ -1,0 +1,67 @@
+"""Matches the statements that a checkpoint recorded with the statements of the code as it is now."""
+
+from __future__ import annotations
+
+import difflib
+from dataclasses import dataclass
+
+from .._text import clip
+from .sites import Scope, Site
+
+Outline = list[list[str]]  # the kind and text of each site
+
+
+def outline(scope: Scope) -> Outline:
+    return [[site.kind, site.text] for site in scope.sites]
+
+
+@dataclass
+class Alignment:
+    sites: dict[int, Site]  # by the index that the site had
+    changed: set[Site]
+    added: set[Site]
+    notes: list[str]
+
+
+def align(before: Outline, scope: Scope) -> Alignment:
+    old, new = [tuple(row) for row in before], [tuple(row) for row in outline(scope)]
+    result = Alignment({}, set(), set(), [])
+    removed: list[int] = []
+    for tag, start, end, new_start, new_end in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+        sites = scope.sites[new_start:new_end]
+        if tag == "equal":
+            result.sites.update(zip(range(start, end), sites, strict=True))
+            continue
+        for index in range(start, end):
+            site = _most_alike(old[index], sites)
+            if site is None:
+                removed.append(index)
+                continue
+            result.sites[index] = site
+            result.changed.add(site)
+            sites = sites[sites.index(site) + 1 :]
+    result.added = set(scope.sites) - set(result.sites.values())
+    where = "" if scope.body is scope.module.body else f" in `{scope.name}`"
+    for index, site in result.sites.items():
+        if site in result.changed and not site.comprehension:
+            result.notes.append(f"{_quoted(old[index][1])} is now {_quoted(site.text)}{where}")
+    result.notes += [f"{_quoted(site.text)} is new{where}" for site in scope.sites if site in result.added]
+    result.notes += [f"{_quoted(old[index][1])} is gone{where}" for index in removed]
+    return result
+
+
+def _most_alike(row: tuple[str, ...], sites: list[Site]) -> Site | None:
+    kind, text = row
+
+    def likeness(site: Site) -> float:
+        same_target = (
+            text.split(" in " if site.is_loop else " = ")[0] == site.text.split(" in " if site.is_loop else " = ")[0]
+        )
+        return difflib.SequenceMatcher(None, text[:300], site.text[:300]).ratio() + same_target
+
+    best = max((site for site in sites if site.kind == kind), key=likeness, default=None)
+    return best if best and likeness(best) > 0.6 else None
+
+
+def _quoted(text: str) -> str:
+    return f"`{clip(text.splitlines()[0])}`"

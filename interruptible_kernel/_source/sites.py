@@ -1,0 +1,256 @@
+"""The statements of a cell or function, numbered, with what each reads and binds."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+
+# A generator expression is a loop of its statement only if it is used up on the spot.
+_CONSUMERS = {"sum", "list", "tuple", "set", "dict", "min", "max", "sorted", "mean", "fmean", "fsum", "any", "all"}
+_OUTPUT = re.compile(
+    r"p?print\w*|display\w*|clear_output|write\w*|save\w*|dump\w*|log|log_\w+|to_(csv|json|parquet|pickle)|export\w*"
+    r"|add_(scalars?|images?|histogram|text|graph|figure|hparams)|show|plot\w*|imshow|imsave|imwrite|figure"
+    r"|debug|info|warn|warning|error|post|put|send\w*|notify\w*|upload\w*|push_to_hub|sleep|system|check_call"
+    r"|unlink|rmtree|rmdir|rename|copyfile|copytree|touch|truncate|input"
+)
+_OUTPUT_OWNERS = {"plt", "sns", "shutil", "subprocess", "requests"}
+_STRUCTURAL = re.compile(r"add_param_group|add_module|register_\w+|remove_parametrizations")
+
+
+@dataclass(eq=False, repr=False)
+class Site:
+    """A statement, an `except` or `case` clause, or one `for` of a comprehension."""
+
+    index: int
+    node: ast.AST
+    parent: Site | None
+    arm: str  # the part of the parent that holds it
+    line: int
+    header: list[ast.AST]  # what the site itself evaluates, without the statements under it
+    last: int = 0  # the index of the last site under it
+    comprehension: Comprehension | None = None
+    # All that is recorded inside a step: a `break`, and what may build an object, until it is seen not to.
+    notable: bool = False
+
+    def holds(self, other: Site) -> bool:
+        return self.index <= other.index <= self.last
+
+    def ancestors(self) -> Iterator[Site]:
+        site = self.parent
+        while site:
+            yield site
+            site = site.parent
+
+    def arm_towards(self, inner: Site) -> str:
+        return next((site.arm for site in (inner, *inner.ancestors()) if site.parent is self), "")
+
+    @cached_property
+    def is_loop(self) -> bool:
+        return isinstance(self.node, ast.For | ast.While | ast.comprehension)
+
+    @cached_property
+    def is_jump(self) -> bool:
+        return isinstance(self.node, ast.Return | ast.Raise | ast.Break | ast.Continue)
+
+    @cached_property
+    def is_compound(self) -> bool:
+        return isinstance(self.node, ast.For | ast.While | ast.If | ast.With | ast.Try | ast.Match)
+
+    @cached_property
+    def in_loop(self) -> bool:
+        return any(site.is_loop for site in self.ancestors())
+
+    @cached_property
+    def is_conditional(self) -> bool:
+        """Whether a pass of the nearest loop may go by without it."""
+        for site in self.ancestors():
+            if site.is_loop:
+                break
+            if isinstance(site.node, ast.If | ast.ExceptHandler | ast.match_case):
+                return True
+        return False
+
+    @cached_property
+    def text(self) -> str:
+        """The header in a form that ignores layout and comments."""
+        match self.node:
+            case ast.For(target=target, iter=source) | ast.comprehension(target=target, iter=source):
+                return f"for {ast.unparse(target).strip('()')} in {ast.unparse(source)}"
+            case ast.While() | ast.If() | ast.With() | ast.Try() | ast.Match() | ast.ExceptHandler() | ast.match_case():
+                word = {"ExceptHandler": "except", "match_case": "case"}.get(self.kind, self.kind.lower())
+                return f"{word} {', '.join(map(ast.unparse, self.header))}".strip()
+        return ast.unparse(self.node)
+
+    @cached_property
+    def kind(self) -> str:
+        return type(self.node).__name__
+
+    @cached_property
+    def reads(self) -> frozenset[str]:
+        return frozenset() if isinstance(self.node, ast.FunctionDef) else names_read(self.header)
+
+    @cached_property
+    def all_reads(self) -> frozenset[str]:
+        return names_read([self.comprehension or self.node])
+
+    @cached_property
+    def binds(self) -> frozenset[str]:
+        """Names and dotted attributes that the header assigns."""
+        return frozenset(_bound(self.header))
+
+    @cached_property
+    def all_binds(self) -> frozenset[str]:
+        return frozenset(_bound([self.node]))
+
+    @cached_property
+    def has_call(self) -> bool:
+        return any(isinstance(node, ast.Call) for node in walk_scope(self.header))
+
+    @cached_property
+    def is_output(self) -> bool:
+        """A call made only to show, send or store something, which must not happen twice."""
+        if not (isinstance(self.node, ast.Expr) and isinstance(self.node.value, ast.Call)):
+            return False
+        callee = self.node.value.func
+        owner = dotted(callee).split(".")[0]
+        if last_name(callee) == "run_line_magic":
+            return ast.unparse(self.node.value.args[0]).strip("'") in {"rm", "cp", "mv", "time", "timeit"}
+        return owner in _OUTPUT_OWNERS or bool(_OUTPUT.fullmatch(last_name(callee)))
+
+    @cached_property
+    def is_structural(self) -> bool:
+        """A call that changes what an object is made of, which restoring its values cannot redo."""
+        value = getattr(self.node, "value", None)
+        return isinstance(value, ast.Call) and bool(_STRUCTURAL.fullmatch(last_name(value.func)))
+
+
+@dataclass(eq=False, repr=False)
+class Scope:
+    """A cell or a function."""
+
+    name: str
+    body: list[ast.stmt]
+    module: ast.Module  # the cell or file that holds it
+    signature: str = ""
+    sites: list[Site] = field(default_factory=list)
+    site_of: dict[ast.AST, Site] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._add_block(self.body, None, "body")
+
+    @cached_property
+    def loop_binds(self) -> frozenset[str]:
+        """The names that the loops assign: their own variables."""
+        loops = [site for site in self.sites if site.is_loop and not site.comprehension]
+        return frozenset().union(*(site.all_binds for site in loops))
+
+    def _add(self, node: ast.AST, parent: Site | None, arm: str, header: list[ast.AST]) -> Site:
+        site = Site(len(self.sites), node, parent, arm, getattr(node, "lineno", parent.line if parent else 1), header)
+        site.last = site.index
+        self.sites.append(site)
+        self.site_of[node] = site
+        return site
+
+    def _add_block(self, block: Iterable[ast.AST], parent: Site | None, arm: str) -> None:
+        for node in block:
+            site = self._add(node, parent, arm, _header(node))
+            may_build = (isinstance(node, ast.Assign | ast.AnnAssign) and site.has_call) or site.is_structural
+            site.notable = isinstance(node, ast.Break) or (may_build and site.is_conditional)
+            if isinstance(node, ast.stmt):
+                for part in site.header:
+                    self._add_comprehensions(part, site)
+            if site.is_compound or not isinstance(node, ast.stmt):
+                for name in ("body", "handlers", "cases", "orelse", "finalbody"):
+                    self._add_block(getattr(node, name, ()), site, name)
+            site.last = len(self.sites) - 1
+
+    def _add_comprehensions(self, node: ast.AST, parent: Site, consumed: bool = False) -> None:
+        if isinstance(node, Definition | ast.Lambda | ast.AsyncFor | ast.AsyncWith | ast.TryStar):
+            return
+        if not isinstance(node, Comprehension):
+            consumes = isinstance(node, ast.Call) and last_name(node.func) in _CONSUMERS
+            for child in ast.iter_child_nodes(node):
+                self._add_comprehensions(child, parent, consumes)
+        elif (consumed or not isinstance(node, ast.GeneratorExp)) and not any(g.is_async for g in node.generators):
+            opened = []
+            for generator in node.generators:
+                parent = self._add(generator, parent, "comprehension", [generator.iter])
+                parent.comprehension = node
+                opened.append(parent)
+            for element in elements(node):
+                self._add_comprehensions(element, parent)
+            for site in opened:
+                site.last = len(self.sites) - 1
+
+
+def elements(node: Comprehension) -> list[ast.expr]:
+    return [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
+
+
+def dotted(node: ast.AST) -> str:
+    """`a.b.c` for a chain of attributes on a name, else an empty string."""
+    if isinstance(node, ast.Name):
+        return node.id
+    owner = dotted(node.value) if isinstance(node, ast.Attribute) else ""
+    return owner and f"{owner}.{last_name(node)}"
+
+
+def last_name(node: ast.AST) -> str:
+    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
+
+
+def walk_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Like ast.walk, but stays out of the functions and classes defined there."""
+    pending = list(nodes)
+    while pending:
+        yield (node := pending.pop())
+        if not isinstance(node, Definition | ast.Lambda):
+            pending += ast.iter_child_nodes(node)
+
+
+def names_read(nodes: Iterable[ast.AST]) -> frozenset[str]:
+    found = set()
+    for root in nodes:
+        for node in ast.walk(root):
+            if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
+                found.add(node.id)
+            elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+                found.add(node.target.id)
+    return frozenset(found)
+
+
+def _header(node: ast.AST) -> list[ast.AST]:
+    match node:
+        case ast.For():
+            return [node.iter]
+        case ast.While() | ast.If():
+            return [node.test]
+        case ast.With():
+            return list(node.items)
+        case ast.Match():
+            return [node.subject]
+        case ast.ExceptHandler():
+            return [node.type] if node.type else []
+        case ast.match_case():
+            return [node.pattern]
+        case ast.Try():
+            return []
+    return [node]
+
+
+def _bound(nodes: Iterable[ast.AST]) -> Iterator[str]:
+    for node in nodes:
+        if isinstance(node, Definition):
+            yield node.name
+        elif isinstance(node, ast.alias):
+            yield node.asname or node.name.split(".")[0]
+        elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield from filter(None, [dotted(node)])
+        elif not isinstance(node, Comprehension | ast.Lambda):
+            yield from _bound(ast.iter_child_nodes(node))

@@ -1,0 +1,1 @@
+"""Turns live objects into plain data and back. Knows nothing of loops or files."""

@@ -1,0 +1,66 @@
+"""A saved table of nodes, and the values in it that need no live object."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import values
+from .encode import Node
+
+
+@dataclass
+class Graph:
+    nodes: list[Node]
+    tensors: list[torch.Tensor]
+    blob: bytes
+
+    def value(self, node: Node) -> Any:
+        if node["tag"] not in ("bytes", "text"):
+            return values.decode(node["tag"], node["data"])
+        start, length = node["data"]
+        data = self.blob[start : start + length]
+        return data if node["tag"] == "bytes" else data.decode(errors="surrogatepass")
+
+    def bytes_at(self, reference: list[int]) -> bytes:
+        return bytes(self.value(self.nodes[reference[0]]))
+
+    def array(self, node: Node) -> Any:
+        import numpy
+
+        if "tensor" not in node:
+            return numpy.empty(0, node["dtype"]).reshape(node["shape"])
+        flat = self.tensors[node["tensor"]].numpy().view(node["dtype"])
+        return flat.reshape(node["shape"]).copy("F" if node["fortran"] else "C")
+
+    def unpacked(self, node: Node, device: torch.device | str = "cpu") -> list[Any]:
+        tensor = self.tensors[node["tensor"]]
+        return tensor.tolist() if node["packed"] == "numbers" else list(tensor.to(device, copy=True).unbind())
+
+
+def as_tensor(data: bytes | bytearray) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
+
+
+def as_bytes(tensor: torch.Tensor) -> bytes:
+    dense = tensor.contiguous()
+    return ctypes.string_at(dense.data_ptr(), dense.numel() * dense.element_size())
+
+
+def as_table(class_name: str, parts: dict[str, Any]) -> Any:
+    import pandas
+
+    labels, columns, dtypes = parts["labels"], parts["columns"], parts["dtypes"]
+    if parts["index"] is None:
+        return pandas.Index(columns[0], name=labels[0])
+    rows, names = parts["index"]
+    index = pandas.MultiIndex.from_tuples(rows, names=names) if len(names) > 1 else pandas.Index(rows, name=names[0])
+    series = [pandas.Series(c, index, dtype, label) for label, c, dtype in zip(labels, columns, dtypes, strict=True)]
+    if class_name == "Series":
+        return series[0]
+    table = pandas.DataFrame(dict(enumerate(series)), index=index)
+    table.columns = pandas.Index(labels)
+    return table

@@ -1,0 +1,259 @@
+"""What sort of thing an object is, and what it is made of."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dis
+import enum
+import functools
+import io
+import random
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._owner import is_user_class, is_user_file, is_user_module
+from . import values
+
+SCALARS = frozenset({type(None), bool, int, float, str})
+
+
+class Kind(enum.StrEnum):
+    SCALAR = enum.auto()
+    VALUE = enum.auto()  # immutable, with a codec in `values`
+    TENSOR = enum.auto()
+    ARRAY = enum.auto()
+    TABLE = enum.auto()
+    SEQUENCE = enum.auto()
+    MAPPING = enum.auto()
+    RANDOM = enum.auto()
+    MODULE = enum.auto()
+    WRAPPER = enum.auto()  # compiled or data-parallel: saved as the module inside
+    PROTOCOL = enum.auto()  # has state_dict() and load_state_dict()
+    INSTANCE = enum.auto()
+    CODE = enum.auto()  # a function, class or Python module: found again by name, never stored
+    ITERATOR = enum.auto()
+    FILE = enum.auto()
+    IGNORED = enum.auto()
+    OPAQUE = enum.auto()
+
+
+# What these packages make shows or reports things, and has no say in the result.
+_REPORTING = frozenset(
+    """IPython PIL _csv _thread _weakref aim bokeh clearml comet_ml concurrent contextlib csv fastprogress
+    interruptible_kernel ipykernel ipywidgets livelossplot logging loguru matplotlib mlflow multiprocessing neptune
+    plotly psutil queue re rich seaborn tempfile tensorboard tensorboardX threading tqdm traitlets typing wandb
+    weakref zmq""".split()  # noqa: SIM905
+)
+_REPORTING_IN_TORCH = (
+    "torch.utils.tensorboard",
+    "torch.utils.hooks",
+    "torch.profiler",
+    "torch.autograd",
+    "torch.amp.autocast_mode",
+    "torch.cuda.streams",
+    "torch.distributed.distributed_c10d",
+    "torch.distributed.device_mesh",
+    "torch._C._distributed",
+    "torch._dynamo",
+)
+_WRAPPERS = {"OptimizedModule": "_orig_mod", "DataParallel": "module", "DistributedDataParallel": "module"}
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+_MODULE_MACHINERY = frozenset({*vars(nn.Module()), "_compiled_call_impl", "_c", "_flat_weight_refs"} - {"training"})
+_OPTIMIZER_MACHINERY = ("_optimizer_", "_zero_grad_", "_warned_", "step", "_opt_called")
+_CALLABLES = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial)
+
+
+def kind_of(value: object) -> Kind:
+    return _kind_of_class(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=2048)
+def _kind_of_class(cls: type) -> Kind:
+    numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
+    package = str(cls.__module__).partition(".")[0]
+    generators: tuple[type, ...] = (torch.Generator, random.Random)
+    if numpy:
+        generators += (numpy.random.Generator, numpy.random.RandomState)
+    by_base: list[tuple[Any, Kind]] = [
+        (torch.Tensor, Kind.TENSOR),
+        (numpy.ndarray if numpy else (), Kind.ARRAY),
+        ((pandas.DataFrame, pandas.Series, pandas.Index) if pandas else (), Kind.TABLE),
+        (random.SystemRandom, Kind.OPAQUE),
+        (generators, Kind.RANDOM),
+        (nn.Module, Kind.WRAPPER if package == "torch" and cls.__name__ in _WRAPPERS else Kind.MODULE),
+        ((torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler), Kind.INSTANCE),
+        ((type, types.ModuleType, *_CALLABLES), Kind.CODE),
+        ((list, tuple, set, frozenset, collections.deque), Kind.SEQUENCE),
+        (dict, Kind.MAPPING),
+        (io.IOBase, Kind.FILE),
+    ]
+    if cls in SCALARS:
+        return Kind.SCALAR
+    if values.has_codec(cls):
+        return Kind.VALUE
+    for base, kind in by_base:
+        if issubclass(cls, base):
+            return Kind.PROTOCOL if kind is Kind.INSTANCE and _has_own_protocol(cls) else kind
+    packages = {str(base.__module__).partition(".")[0] for base in cls.__mro__[1:]} - {"typing", "contextlib"} | {
+        package
+    }
+    if (packages & _REPORTING and cls.__name__ not in ("reader", "DictReader")) or str(cls.__module__).startswith(
+        _REPORTING_IN_TORCH
+    ):
+        return Kind.IGNORED
+    if hasattr(cls, "__next__"):
+        return Kind.ITERATOR
+    if hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict"):
+        return Kind.PROTOCOL
+    return Kind.INSTANCE if cls.__dictoffset__ or _slots(cls) else Kind.OPAQUE
+
+
+def _has_own_protocol(cls: type) -> bool:
+    """An optimizer or scheduler that wraps another, and keeps its state there."""
+    return str(cls.__module__).startswith(("accelerate", "torch.distributed"))
+
+
+def is_optimizer(value: object) -> bool:
+    cls = type(value)
+    return issubclass(cls, torch.optim.Optimizer | torch.amp.GradScaler) or "Optim" in cls.__name__
+
+
+def is_tunable(value: object) -> bool:
+    """Its settings are part of the state, so the checkpoint overrides an edit to them."""
+    return issubclass(type(value), torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler)
+
+
+def is_dataset(value: object) -> bool:
+    return torch.utils.data.Dataset in type(value).__mro__
+
+
+def is_loader(value: object) -> bool:
+    return any(base.__name__ == "DataLoader" for base in type(value).__mro__)
+
+
+def unwrapped(value: Any) -> Any:
+    while kind_of(value) is Kind.WRAPPER:
+        value = getattr(value, _WRAPPERS[type(value).__name__])
+    return value
+
+
+def parts(value: Any, kind: Kind) -> dict[Any, Any]:
+    """What the object holds, by index, key or attribute."""
+    match kind:
+        case Kind.SEQUENCE:
+            return dict(enumerate(value))
+        case Kind.MAPPING:
+            return dict(dict.items(value))
+        case Kind.MODULE:
+            own = vars(value)
+            found = {name: part for name, part in own.items() if name not in _MODULE_MACHINERY}
+            for group in _MODULE_PARTS:
+                found.update(own[group].items())
+            return found
+        case Kind.INSTANCE:
+            return attributes(value)
+        case Kind.PROTOCOL:
+            # What its own state_dict() cannot bring back: modes, gradients, and the order of the data.
+            return {name: part for name, part in attributes(value).items() if _belongs_to_torch(part)}
+        case Kind.ITERATOR:
+            return attributes(value) if is_user_class(type(value)) else {}
+        case Kind.CODE:
+            return _code_parts(value)
+    return {}
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    found = {}
+    for slot in _slots(type(value)):  # type: ignore[arg-type]
+        with contextlib.suppress(AttributeError):
+            found[slot] = object.__getattribute__(value, slot)
+    with contextlib.suppress(AttributeError):
+        found.update(object.__getattribute__(value, "__dict__"))
+    if issubclass(type(value), torch.optim.Optimizer):
+        return {name: part for name, part in found.items() if not name.startswith(_OPTIMIZER_MACHINERY)}
+    if is_loader(value):
+        found.pop("_iterator", None)
+    return found
+
+
+def set_part(owner: Any, name: Any, value: object) -> None:
+    """Assign without running the owner's `__setattr__`."""
+    if isinstance(owner, dict):
+        (collections.OrderedDict if isinstance(owner, collections.OrderedDict) else dict).__setitem__(
+            owner, name, value
+        )
+    elif isinstance(owner, types.FunctionType) and name in owner.__code__.co_freevars and owner.__closure__:
+        owner.__closure__[owner.__code__.co_freevars.index(name)].cell_contents = value
+    elif isinstance(owner, type):
+        setattr(owner, name, value)
+    elif name in _slots(type(owner)):  # type: ignore[arg-type]
+        object.__setattr__(owner, name, value)
+    else:
+        vars(owner)[name] = value
+
+
+@functools.lru_cache(maxsize=4096)
+def global_names(code: types.CodeType) -> frozenset[str]:
+    found = {step.argval for step in dis.get_instructions(code) if step.opname.endswith(("_GLOBAL", "LOAD_NAME"))}
+    return frozenset(found.union(*(global_names(c) for c in code.co_consts if isinstance(c, types.CodeType))))
+
+
+def functions_of(value: object) -> Iterator[types.FunctionType]:
+    """The user's functions that a function or class stands for."""
+    members = [value]
+    if isinstance(value, type):
+        members = [member for base in value.__mro__ if is_user_class(base) for member in vars(base).values()]
+    for member in members:
+        function = member.fget if isinstance(member, property) else member
+        for _ in range(10):
+            if isinstance(function, types.FunctionType) and is_user_file(function.__code__.co_filename):
+                yield function
+            if not isinstance(function, types.FunctionType | staticmethod | classmethod):
+                break
+            function = getattr(function, "__wrapped__", None)
+
+
+def _code_parts(value: Any) -> dict[str, Any]:
+    if isinstance(value, types.MethodType):
+        return {"__self__": value.__self__, "__func__": value.__func__}
+    if isinstance(value, functools.partial):
+        return {"func": value.func, "args": value.args, "keywords": value.keywords}
+    if isinstance(value, types.ModuleType):
+        is_users = value.__name__ != "__main__" and is_user_module(value.__name__)
+        return _data_among(vars(value)) if is_users else {}
+    found = _data_among(vars(value)) if isinstance(value, type) and is_user_class(value) else {}
+    if isinstance(value, types.FunctionType) and is_user_file(value.__code__.co_filename):
+        found = _data_among(vars(value))
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):
+                found[name] = cell.cell_contents
+    for function in functions_of(value):
+        if function.__module__ != "__main__" and function.__module__ in sys.modules:
+            found[f"<{function.__module__}>"] = sys.modules[function.__module__]
+    return found
+
+
+def _data_among(members: Any) -> dict[str, Any]:
+    return {
+        name: part
+        for name, part in list(members.items())
+        if not name.startswith(("__", "_abc_"))
+        and not hasattr(type(part), "__get__")
+        and (kind_of(part) is not Kind.CODE or (type(part) is types.ModuleType and is_user_module(part.__name__)))
+    }
+
+
+def _belongs_to_torch(value: object) -> bool:
+    return kind_of(value) in (Kind.MODULE, Kind.WRAPPER, Kind.RANDOM) or is_tunable(value) or is_loader(value)
+
+
+@functools.lru_cache(maxsize=2048)
+def _slots(cls: type) -> tuple[str, ...]:
+    declared = [base for base in cls.__mro__ if "__slots__" in vars(base)]
+    return tuple(n for base in declared for n, m in vars(base).items() if isinstance(m, types.MemberDescriptorType))

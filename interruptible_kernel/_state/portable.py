@@ -1,0 +1,131 @@
+"""The views of a checkpoint that need no live objects: `["objects"]`, and what `ik.load` returns."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from . import kinds, values
+from .encode import plain_tensor
+from .graph import Graph, as_table
+from .kinds import SCALARS, Kind
+from .marks import MAX_DEPTH
+
+
+def state_dicts(variables: Mapping[str, Any], weights: list[torch.Tensor]) -> dict[str, Any]:
+    """By variable, or by path for one inside a container or object, in forms that `weights_only` accepts."""
+    found, paths = {}, dict(_stateful(variables))
+    saved = {weight.data_ptr() for weight in weights if weight.layout is torch.strided}
+    for path, value in paths.items():
+        if isinstance(value, torch.Tensor):
+            if value.layout is torch.strided and value.data_ptr() in saved:
+                found[path] = plain_tensor(value)
+            continue
+        try:
+            found[path] = _plain(_state_dict(value), 0)
+        except Exception:  # the encoder has reported it
+            continue
+    return found
+
+
+def _stateful(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    pending = collections.deque((name, value, 0) for name, value in variables.items())
+    met: set[int] = set()
+    while pending:
+        path, value, depth = pending.popleft()
+        value = kinds.unwrapped(value)
+        kind = kinds.kind_of(value)
+        if depth and id(value) in met:
+            continue
+        met.add(id(value))
+        if kind in (Kind.MODULE, Kind.PROTOCOL) or kinds.is_tunable(value):
+            yield path, value
+        elif kind is Kind.TENSOR and value.requires_grad and value.is_leaf:
+            yield path, value
+        elif kind in (Kind.SEQUENCE, Kind.MAPPING) and depth < 3 and len(value) <= 1000:
+            parts = kinds.parts(value, kind).items()
+            pending += [(f"{path}[{key!r}]", part, depth + 1) for key, part in parts if type(key) in SCALARS]
+        if kind in (Kind.INSTANCE, Kind.PROTOCOL) and depth < 3 and not kinds.is_tunable(value):
+            pending += [(f"{path}.{name}", part, depth + 1) for name, part in kinds.parts(value, kind).items()]
+
+
+def _state_dict(value: Any) -> Any:
+    state = value.state_dict()
+    if not isinstance(value, torch.nn.Module):
+        return state
+    # Deepest first, so that each prefix still matches when its turn comes.
+    for name, module in reversed(list(value.named_modules())):
+        if kinds.kind_of(module) is Kind.WRAPPER:
+            prefix = f"{name}.{next(iter(module._modules))}."
+            state = {f"{name}.{k[len(prefix) :]}" if k.startswith(prefix) else k: v for k, v in state.items()}
+    return state
+
+
+def _plain(value: Any, depth: int) -> Any:
+    if type(value) in SCALARS:
+        return value
+    kind = kinds.kind_of(value) if depth < 20 else Kind.OPAQUE
+    if kind is Kind.TENSOR:
+        return None if torch.nn.parameter.is_lazy(value) or value.is_meta else plain_tensor(value)
+    if kind is Kind.MAPPING:
+        plain = {key if type(key) in SCALARS else str(key): _plain(item, depth + 1) for key, item in value.items()}
+        if hasattr(value, "_metadata"):  # the versions that load_state_dict() goes by
+            plain = collections.OrderedDict(plain)
+            plain._metadata = _plain(value._metadata, depth + 1)  # type: ignore[attr-defined]
+        return plain
+    if kind is Kind.SEQUENCE:
+        return (tuple if isinstance(value, tuple) else list)(_plain(item, depth + 1) for item in value)
+    if kind is Kind.ARRAY and value.dtype.kind in "biufc":
+        return torch.tensor(value.copy())
+    return _plain(value.item(), depth + 1) if kind is Kind.VALUE and hasattr(value, "item") else None
+
+
+class Decoder:
+    """Plain data for each node. An object becomes a dict of its attributes; an input or a function, None."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._done: dict[int, Any] = {}
+
+    def decode(self, saved: Any, depth: int = 0) -> Any:
+        if type(saved) is not list:
+            return saved
+        if depth > 2 * MAX_DEPTH:
+            raise RecursionError
+        if saved[0] not in self._done:
+            self._done[saved[0]] = None
+            self._done[saved[0]] = self._node(self._graph.nodes[saved[0]], depth + 1)
+        return self._done[saved[0]]
+
+    def _node(self, node: dict[str, Any], depth: int) -> Any:
+        graph = self._graph
+        match node["kind"]:
+            case Kind.VALUE:
+                return graph.value(node)
+            case Kind.TENSOR:
+                return graph.tensors[node["tensor"]]
+            case Kind.ARRAY if "items" not in node:
+                return graph.array(node)
+            case Kind.TABLE:
+                return as_table(node["cls"], self.decode(node["parts"], depth))
+            case Kind.SEQUENCE | Kind.ARRAY:
+                items = graph.unpacked(node) if "packed" in node else [self.decode(i, depth) for i in node["items"]]
+                if "maxlen" in node:
+                    return collections.deque(items, node["maxlen"])
+                cls = values.look_up(node.get("cls", ""))
+                return cls(items) if cls in (set, frozenset, tuple) else items
+            case Kind.MAPPING:
+                keys = [self.decode(key, depth) for key, _ in node["pairs"]]
+                items = [self.decode(item, depth) for _, item in node["pairs"]]
+                return {
+                    place if isinstance(key, dict | list) else key: item
+                    for place, (key, item) in enumerate(zip(keys, items, strict=True))
+                }
+            case Kind.PROTOCOL | Kind.RANDOM:
+                return self.decode(node["state"], depth)
+            case Kind.INSTANCE | Kind.MODULE:
+                return {name: self.decode(part, depth) for name, part in node["fields"].items()}
+        return None

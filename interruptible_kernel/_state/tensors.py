@@ -1,0 +1,97 @@
+"""Decides, for each saved tensor, whether to copy it into a live one or to make a new one.
+
+In place is right for weights, which optimizers and closures refer to. It is wrong for a variable that now
+happens to be a view of something else, such as a batch sliced from the data. So each live storage is
+claimed by one saved storage, and tensors that shared memory when saved share it again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .encode import Node
+from .marks import storage_address
+
+
+class TensorPlacer:
+    def __init__(self) -> None:
+        self.devices: dict[str, torch.device] = {}  # where tensors saved on each device live now
+        self._claims: dict[int, int] = {}  # live storage to saved storage
+        self._homes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # saved storage to a (saved, live) pair
+
+    def protect(self, live: torch.Tensor) -> None:
+        self._claims[storage_address(live)] = -1
+
+    def adopt(self, node: Node, saved: torch.Tensor, live: Any, *, is_same_object: bool) -> bool:
+        """Whether `live` can take the saved values in place; if so, claim it."""
+        if not isinstance(live, torch.Tensor) or not live.is_leaf or live.is_inference():
+            return False
+        if torch.nn.parameter.is_lazy(live):
+            return True
+        if (live.shape, live.dtype, live.layout) != (saved.shape, saved.dtype, saved.layout):
+            return False
+        if isinstance(live, torch.nn.Parameter) != node.get("parameter", False):
+            return False
+        source, target = storage_address(saved), storage_address(live)
+        if source and target:
+            whole = live.numel() * live.element_size() == live.untyped_storage().nbytes()
+            is_weights = is_same_object or live.requires_grad or "parameter" in node
+            if self._claims.get(target, source) != source and not (
+                is_weights and self._claims[target] != -1 and not whole
+            ):
+                return False
+            home = self._homes.get(source)
+            if not is_weights and (not whole or (home and storage_address(home[1]) != target)):
+                return False
+            self._claims[target] = source
+            self._homes.setdefault(source, (saved, live))
+        self.devices.setdefault(node.get("device", "cpu"), live.device) if live.dim() else None
+        return True
+
+    def make(self, node: Node, saved: torch.Tensor) -> torch.Tensor:
+        made = self._alias(saved)
+        if made is None:
+            made = saved.to(self.device(node), copy=True) if saved.dim() or "device" in node else saved.clone()
+            if source := storage_address(saved):
+                self._homes.setdefault(source, (saved, made))
+                self._claims[storage_address(made)] = source
+        return torch.nn.Parameter(made, node.get("requires_grad", False)) if node.get("parameter") else made
+
+    def device(self, node: Node) -> torch.device:
+        name = node.get("device", "cpu")
+        if name != "cpu" and name not in self.devices:
+            try:
+                self.devices[name] = torch.empty(0, device=name).device
+            except (RuntimeError, AssertionError):
+                self.devices[name] = torch.device("cpu")
+        # Data that was on the CPU stays there, even if the model has moved.
+        return self.devices[name] if name != "cpu" else torch.device("cpu")
+
+    def _alias(self, saved: torch.Tensor) -> torch.Tensor | None:
+        first, live = self._homes.get(storage_address(saved), (None, None))
+        if first is None or live is None or (first.dtype, first.stride()) != (saved.dtype, live.stride()):
+            return None
+        offset = live.storage_offset() + saved.storage_offset() - first.storage_offset()
+        reach = sum((size - 1) * stride for size, stride in zip(saved.shape, saved.stride(), strict=True))
+        if offset < 0 or (offset + reach + 1) * live.element_size() > live.untyped_storage().nbytes():
+            return None
+        return live.detach().as_strided(saved.shape, saved.stride(), offset)
+
+
+def writer(node: Node, saved: torch.Tensor, live: torch.Tensor, grad: torch.Tensor | None) -> Callable[[], None]:
+    def write() -> None:
+        with torch.no_grad():
+            if torch.nn.parameter.is_lazy(live):
+                live.materialize(saved.shape)  # type: ignore[attr-defined]
+            if live.layout is torch.strided and 0 in live.stride() and live.numel() > 1:
+                live.set_(saved.to(live.device, copy=True))  # an expanded tensor cannot be written to
+            elif not live.is_quantized:
+                live.copy_(saved)
+        live.requires_grad_(node.get("requires_grad", False))
+        if grad is not None or live.grad is not None:
+            live.grad = grad if grad is None else grad.to(live.device)
+
+    return write

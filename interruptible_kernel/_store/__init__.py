@@ -1,0 +1,1 @@
+"""Checkpoint files, attempts and locks. Knows nothing of loops."""

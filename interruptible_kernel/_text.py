@@ -1,0 +1,57 @@
+"""Numbers, names and paths as messages show them."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.1f} {unit}" if count < 99.95 and unit != "B" else f"{count:.0f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours} h {minutes:02} min"
+    return f"{minutes} min {rest:02} s" if minutes else f"{rest} s"
+
+
+def names(items: Iterable[str], most: int = 8) -> str:
+    quoted = [f"`{item}`" for item in items]
+    if len(quoted) > most:
+        quoted[most:] = [f"{len(quoted) - most} more"]
+    return " and ".join(filter(None, [", ".join(quoted[:-1]), *quoted[-1:]]))
+
+
+def bullets(lines: Iterable[str], most: int = 12) -> str:
+    unique = list(dict.fromkeys(lines))
+    if len(unique) > most:
+        unique[most:] = [f"and {len(unique) - most} more"]
+    return "".join(f"\n  - {line}" for line in unique)
+
+
+def clip(text: str, most: int = 70) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def path(location: Path) -> str:
+    """Relative to the working folder where that is shorter."""
+    try:
+        return str(location.relative_to(Path.cwd()))
+    except (ValueError, OSError):
+        return str(location)
+
+
+def argument(text: str) -> str:
+    """Quoted as a magic's line needs it."""
+    if all(letter.isalnum() or letter in "-_./:\\" for letter in text):
+        return text
+    return f'"{text}"' if os.name == "nt" else shlex.quote(text)
