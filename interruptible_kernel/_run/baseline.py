@@ -6,6 +6,7 @@ import ast
 import contextlib
 import dis
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,6 +64,10 @@ class Baseline:
     def is_stale(self, name: str, value: object) -> bool:
         """Left by an earlier execution of the cell, and not yet assigned by this one."""
         return value is not None and self._stale.get(name) is value
+
+    def note_restored(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._stale.pop(name, None)
 
     def has_changed(self, excluded: str, value: object) -> bool:
         return self._excluded.get(excluded) != _digest(value)

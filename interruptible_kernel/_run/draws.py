@@ -43,8 +43,10 @@ class Trail:
 
     count: int = 0
     records: dict[int, States] = field(default_factory=dict)  # the random state before some of the draws
+    strides: dict[int, tuple[int, ...]] = field(default_factory=dict)  # how much chance each of those used
     first: int | None = None
     last: int | None = None
+    item: Any = None  # the latest, which stays in memory only
 
 
 class Draws:
@@ -54,6 +56,7 @@ class Draws:
         self.source: Any = None  # for the result of `iter(source)`, with the random state at that call
         self.opened: States = {}
         self.differs = False
+        self.head_start = Trail()  # draws that were made before this run, and are only acted out again
         self.inner: Callable[[], Any] = lambda: None  # the loader's iterator that a generator is drawing from
         self.on_error: Callable[[BaseException], None] | None = None
         self.get: Callable[[], Any] = lambda: iterator
@@ -78,17 +81,17 @@ class Draws:
 
     def trail(self, count: int | None = None) -> Trail:
         if count is not None and count != self.count:
-            return Trail(count, dict(self._records), self._first if count else None)
+            return Trail(count, dict(self._records), dict(self._strides), self._first if count else None)
         if self._last is not _NOTHING and _is_untouched(self._last):
             self._last_digest = fingerprint.digest(self._last)
-        return Trail(self.count, dict(self._records), self._first, self._last_digest)
+        return Trail(self.count, dict(self._records), dict(self._strides), self._first, self._last_digest, self._last)
 
     def follow(self, trail: Trail) -> None:
-        self.differs |= self.count > trail.count
+        self.differs |= max(self.count, self.head_start.count) > trail.count
         if self._following is None and self.count <= trail.count:
             self._following, self._is_calm = trail, False
             self._records, self._first, self._last_digest = dict(trail.records), trail.first, trail.last
-            self._strides = {index: (-2, index) for index in trail.records}
+            self._strides = dict(trail.strides)
 
     def catch_up(self, count: int) -> None:
         try:
@@ -129,6 +132,9 @@ class Draws:
         return found if not remembers and all(map(loaders.can_skip, found)) else None
 
     def _follow(self, trail: Trail) -> Any:
+        if self.count < self.head_start.count:
+            self.count += 1
+            return self.head_start.item
         if self.count in trail.records:
             self._chance.restore(trail.records[self.count])
         item = next(self.get())
@@ -151,8 +157,10 @@ class Draws:
             self._records[0] = self._chance.capture()
             item = next(self.get())
             self.count = 1
-            self._is_calm = _parts(self.get()) is not None
-            self._first = fingerprint.digest(item)
+            parts = _parts(self.get())
+            self._is_calm, self._last = parts is not None, item if parts is None else _NOTHING
+            # A named iterator checks its own items.
+            self._first = None if any(isinstance(part, Counted) for part in parts or ()) else fingerprint.digest(item)
             return item
         probes = self._chance.current_probes()
         before = [probe.read() for probe in probes.values()]
@@ -173,8 +181,7 @@ class Draws:
         if len(self._strides) > _MOST_RECORDS:
             tally = collections.Counter(self._strides.values())
             tally[_LOADER_START] -= 3
-            commonest = max(tally, key=tally.__getitem__)
-            oldest = next(index for index, known in self._strides.items() if known == commonest and index)
+            oldest = max(self._strides, key=lambda index: tally[self._strides[index]])  # of the commonest sort
             del self._records[oldest], self._strides[oldest]
 
 
@@ -231,7 +238,7 @@ class NamedIterators:
 
     def counted(self, value: Any) -> Any:
         draws = self.find(value)
-        if draws is None and not _can_count(value):
+        if draws is None and not can_count(value):
             return value
         return (_SizedCounted if hasattr(value, "__len__") else Counted)(value, draws or self.track(value))
 
@@ -248,10 +255,7 @@ class NamedIterators:
 
     def inherit(self, iterator: Any, trail: Trail) -> None:
         """For an iterator from the set-up cells, which a stopped run of this kernel left where the trail ends."""
-        draws = self.track(iterator)
-        draws.follow(trail)
-        draws.count = trail.count
-        draws.stop_following()
+        self.track(iterator).head_start = trail
 
     def all(self) -> list[Draws]:
         return list(self._draws.values())
@@ -261,7 +265,7 @@ class NamedIterators:
         self._draws = {key: d for key, d in self._draws.items() if d.get() is not None and sys.getrefcount(d.get()) > 2}
 
 
-def _can_count(value: Any) -> bool:
+def can_count(value: Any) -> bool:
     if kinds.kind_of(value) is not Kind.ITERATOR:
         return False
     rewinds = bool(getattr(getattr(getattr(type(value), "__iter__", None), "__code__", None), "co_names", ()))

@@ -71,6 +71,7 @@ class Entry:
     results: dict[str, Any] = field(default_factory=dict)
     bound: dict[str, int] = field(default_factory=dict)
     marks: list[Mark] = field(default_factory=list)
+    older: set[int] = field(default_factory=set)  # unmarked objects that it could reach, which it did not make
     needs: list[Entry] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
 

@@ -17,7 +17,7 @@ from .._state import kinds, past
 from .._state.kinds import Kind
 from .._state.marks import Mark, Marks, settings_among
 from .chance import Chance
-from .draws import NamedIterators
+from .draws import NamedIterators, can_count
 from .frames import UNBOUND, Entry, Frame, Loop, Seen, value_at
 
 _DATA = (Kind.TENSOR, Kind.ARRAY, Kind.TABLE, Kind.SEQUENCE, Kind.MAPPING)
@@ -42,6 +42,7 @@ class Journal:
 
     def look(self, frame: Frame, entry: Entry, names: Iterable[str]) -> None:
         variables, cell = frame.visible(), frame.stack()[0]
+        exposed = {}
         for name in self.names_behind(frame, names) - entry.seen.keys() - self._marks.excluded:
             value = variables[name]
             kind = kinds.kind_of(value)
@@ -57,8 +58,12 @@ class Journal:
                 seen.origin = mark.origin
             elif kind not in (Kind.SCALAR, Kind.VALUE):
                 seen.held = value
-            if draws := self.iterators.find(value):
-                seen.drawn = draws.count
+            if kind is Kind.ITERATOR and can_count(value):
+                seen.drawn = draws.count if (draws := self.iterators.find(value)) else 0
+            if kind not in (Kind.SCALAR, Kind.VALUE) and (seen.held is not UNBOUND or not seen.is_fresh):
+                exposed[name] = value
+        if exposed and not entry.site.only_collects:
+            entry.older |= self._marks.unmarked(exposed)
 
     def end(self, frame: Frame) -> None:
         entry, frame.entry = frame.entry, None
@@ -109,7 +114,8 @@ class Journal:
         variables = frame.variables()
         frame.serial, frame.arguments = serial, settings_among(variables)
         editable = bool(frame.caller and frame.caller.entry and frame.caller.entry.editable)
-        found = self._marks.survey(variables, f"{serial}#", editable=editable)
+        older = frame.caller.entry.older if frame.caller and frame.caller.entry else set()
+        found = self._marks.survey(variables, f"{serial}#", editable=editable, older=older)
         frame.marks = found.marks
         if frame.caller and frame.caller.entry:
             self._vouch_for_inputs(found.marks, frame.caller, frame.caller.entry)
@@ -123,7 +129,8 @@ class Journal:
         entry.results = settings_among(results)
         if entry.is_early:
             results |= self._grown_into_data(entry, variables)
-        found = self._marks.survey(results, f"{entry.serial}#", editable=entry.editable)
+        found = self._marks.survey(results, f"{entry.serial}#", editable=entry.editable, older=entry.older)
+        entry.older = set()
         ran_a_model = self.work != entry.work
         if ran_a_model and not found.irreplaceable and not entry.site.is_compound:
             entry.rerun = False
@@ -131,9 +138,12 @@ class Journal:
             return
         self._vouch_for_inputs(found.marks, frame, entry)
         is_alias = any(kinds.kind_of(v) not in (Kind.SCALAR, Kind.VALUE, *_DATA) for v in results.values())
-        entry.marks, entry.built = found.marks, found.built or is_alias
+        entry.marks, entry.built = found.marks, found.built or (is_alias and all(map(self._is_known, results.values())))
         entry.bound = {name: id(value) for name, value in results.items()}
         frame.binders |= dict.fromkeys(results, entry)
+
+    def _is_known(self, value: object) -> bool:
+        return kinds.kind_of(value) in (Kind.SCALAR, Kind.VALUE) or bool(self._marks.of(kinds.unwrapped(value)))
 
     def _grown_into_data(self, entry: Entry, variables: Mapping[str, Any]) -> dict[str, Any]:
         """`samples = []` and then a loop that fills it: the list is an input, made by the loop."""

@@ -45,17 +45,15 @@ class Loaders:
         self.latest: Callable[[], Any] = lambda: None
         self.on_start: Callable[[Any, Any], Any] | None = None
         self._capture = capture
-        self._thread = threading.current_thread()
-        self._process = os.getpid()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        original = data.DataLoader.__iter__
+        original, thread, process = data.DataLoader.__iter__, threading.current_thread(), os.getpid()
 
         def __iter__(loader: Any) -> Any:
-            if os.getpid() != self._process:
+            if os.getpid() != process:
                 return original(loader)
-            if threading.current_thread() is self._thread:
+            if threading.current_thread() is thread:
                 return self._start(loader, original)
             # Another cell's pass would rewind the run's own iterator and use up its workers' random numbers.
             return loader._get_iterator() if loader in self.passes else original(loader)

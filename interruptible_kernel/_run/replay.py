@@ -304,6 +304,7 @@ class Replay:
         self.revival.catch_up_iterators()
         self._guarded(lambda: self.revival.restore_all(frames))
         self._journal.work, self._journal.steps = record["work"], record["step"]
+        self._baseline.note_restored(record["frames"][0]["variables"])
         self.on_arrival(frame, loop)
         self._tracer.replay = None
         for open_frame in frames:

@@ -139,8 +139,9 @@ class Revival:
         return None if value is MISSING else value
 
     def trail(self, saved: dict[str, Any]) -> Trail:
-        records = {index: self.moment.states(states) for index, states in saved["records"]}
-        return Trail(saved["count"], records, saved["first"], saved["last"])
+        records = {index: self.moment.states(states) for index, states, _ in saved["records"]}
+        strides = {index: tuple(stride) for index, _, stride in saved["records"] if stride}
+        return Trail(saved["count"], records, strides, saved["first"], saved["last"])
 
     def check_fit(self, frames: list[Frame]) -> None:
         self._resolve_variables(frames)

@@ -48,6 +48,7 @@ from .tracking import Tracking, as_figure
 
 TICK = 0.25  # seconds between looks at the run
 _SLOW_SIDE_LOOP = 0.5  # seconds that a request waits before any loop between steps will do as a safe point
+_WORTH_COLLECTING = 2**24  # bytes of state
 
 
 class Stop(Unwind):
@@ -376,8 +377,8 @@ class Session(Control):
         self._tracking.release()
         self.progress.release()
         tracer.release()
-        if state is State.stopped:
-            gc.collect()
+        if state is State.stopped and (self.checkpoint.size if self.checkpoint else 0) > _WORTH_COLLECTING:
+            gc.collect()  # an optimizer and its scheduler refer to each other
 
 
 def _operations(code: types.CodeType) -> set[str]:

@@ -13,6 +13,7 @@ import os
 import shutil
 import sys
 import threading
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -44,6 +45,7 @@ class Shield:
         self._patch(vars(os), "mkdir", self._make_folder)
         self._patch(vars(os), "system", lambda original, command: 0)
         self._patch(vars(torch), "save", self._save)
+        self._patch(vars(warnings), "warn", lambda original, *arguments, **keywords: None)
         for name in ("stdout", "stderr"):
             self._replace(vars(sys), name, _Muted(getattr(sys, name), self.applies))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from .._state import fingerprint, kinds, past, portable
 from .._state.encode import Encoder, Node
 from .._state.graph import as_tensor
 from .._state.kinds import Kind
-from .._state.marks import SMALL, Marks
+from .._state.marks import SMALL, Marks, is_irreplaceable
 from .._state.randomness import States
 from . import loaders
 from .baseline import Baseline
@@ -98,12 +99,10 @@ class Capture:
         scratch = self._scratch(frame)
         # Weights first, so that what merely refers to them is not blamed for their size.
         for name in sorted(variables.keys() - self._marks.excluded, key=lambda n: (not _is_stateful(variables[n]), n)):
-            value, problems = variables[name], len(encoder.problems)
-            if name in scratch and self._is_bulky(value):
+            value = variables[name]
+            if name in scratch and self._is_a_burden(value):
                 continue
             saved[name] = encoder.variable(name, value)
-            if name in scratch:
-                del encoder.problems[problems:]
             if name not in self._saved or not _is_stateful(self._saved[name]):
                 self._saved[name] = value
         in_loops = frozenset().union(*(site.reads for site in frame.scope.sites if site.in_loop))
@@ -146,11 +145,14 @@ class Capture:
             n for n in self._encoder.untracked_iterators if any(f.format(n) in text for f in forms for text in texts)
         }
 
-    def _is_bulky(self, value: object) -> bool:
+    def _is_a_burden(self, value: object) -> bool:
+        """Large, or not to be made again. A small leftover is kept, in case a later cell looks at it."""
         size = 0
         for part, kind, _ in self._marks.reachable({"": value}):
             if _is_stateful(part):
                 return False
+            if is_irreplaceable(part, kind) and not self._marks.of(part):
+                return True
             size += fingerprint.byte_count(part) if kind in (Kind.TENSOR, Kind.ARRAY) else 0
         return size > SMALL // 4
 
@@ -183,13 +185,15 @@ class Capture:
     def _loop(self, loop: Loop, repeat_pass: bool) -> Record:
         if loop.role is Role.INNER or loop.has_lost_items:
             self._tracer.unrepeatable.append(f"the loop on line {loop.site.line} cannot be entered part-way")
-        passes = loop.passes - repeat_pass
+        passes, kept = loop.passes - repeat_pass, loop.restored + loop.kept
+        if isinstance(loop.site.comprehension, ast.DictComp) and len(kept) % 2:
+            kept.pop()  # a key whose value is still being worked out
         return {
             **{"site": loop.site.index, "role": loop.role.value, "passes": passes, "pass": loop.pass_id},
             **{"inside": loop.is_inside and not repeat_pass, "work": loop.work, "pass_work": loop.pass_work},
             "first_call": loop.first_call,
             "draws": loop.draws and self._trail(loop.draws, passes),
-            "kept": self._encoder.variable(f"the comprehension on line {loop.site.line}", loop.restored + loop.kept),
+            "kept": self._encoder.variable(f"the comprehension on line {loop.site.line}", kept),
         }
 
     def _describe_iterator(self, encoder: Encoder, iterator: Any) -> Node | None:
@@ -203,7 +207,7 @@ class Capture:
 
     def _trail(self, draws: Draws, count: int) -> Record:
         trail = draws.trail(count)
-        records = [[index, self._states(states)] for index, states in trail.records.items()]
+        records = [[index, self._states(states), trail.strides.get(index)] for index, states in trail.records.items()]
         return {"count": trail.count, "first": trail.first, "last": trail.last, "records": records}
 
     def _states(self, states: States) -> Record:

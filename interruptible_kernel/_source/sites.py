@@ -124,6 +124,14 @@ class Site:
         return owner in _OUTPUT_OWNERS or bool(_OUTPUT.fullmatch(last_name(callee)))
 
     @cached_property
+    def only_collects(self) -> bool:
+        """Such as `losses.append(loss.item())`, which gives no object a name."""
+        names = {last_name(node.func) for node in walk_scope(self.header) if isinstance(node, ast.Call)}
+        return (
+            not self.binds and not self.is_loop and names <= {"append", "item", "len", "float", "print", "sum", "mean"}
+        )
+
+    @cached_property
     def is_structural(self) -> bool:
         """A call that changes what an object is made of, which restoring its values cannot redo."""
         value = getattr(self.node, "value", None)

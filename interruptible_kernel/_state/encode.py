@@ -17,7 +17,7 @@ import torch
 from .._owner import is_user_class
 from . import fingerprint, kinds, randomness, values
 from .kinds import SCALARS, Kind
-from .marks import MAX_DEPTH, NOT_A_SETTING, Mark, Marks, is_bulk, same, setting
+from .marks import MAX_DEPTH, NOT_A_SETTING, Mark, Marks, is_bulk, is_irreplaceable, same, setting
 
 Node = dict[str, Any]
 _PACK_FROM = 64  # items; shorter lists stay in the table
@@ -87,6 +87,8 @@ class Encoder:
         if len(self._path) > MAX_DEPTH:
             self._unsaved(node, value, "is nested too deeply to be saved")
             return
+        if not mark and len(self._path) == 1 and kind in (Kind.INSTANCE, Kind.CODE) and is_irreplaceable(value, kind):
+            self.problems.append(f"`{self._path[0]}` ({type(value).__name__}) was made by code that does not run again")
         is_weights = kind is Kind.MODULE or kinds.is_tunable(value)
         self._in_weights += is_weights
         try:
@@ -137,7 +139,7 @@ class Encoder:
                 self._unsaved(node, value)
 
     def _tensor(self, node: Node, tensor: torch.Tensor, mark: Mark | None) -> None:
-        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        if kinds.is_lazy(tensor) or tensor.is_meta:
             node["kind"] = Kind.IGNORED.value
             return
         plain = plain_tensor(tensor)

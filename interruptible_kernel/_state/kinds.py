@@ -65,7 +65,7 @@ _REPORTING_IN_TORCH = (
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DataParallel": "module", "DistributedDataParallel": "module"}
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _MODULE_MACHINERY = frozenset({*vars(nn.Module()), "_compiled_call_impl", "_c", "_flat_weight_refs"} - {"training"})
-_OPTIMIZER_MACHINERY = ("_optimizer_", "_zero_grad_", "_warned_", "step", "_opt_called")
+_OPTIMIZER_MACHINERY = ("_optimizer_", "_zero_grad_", "_warned_")
 _CALLABLES = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial)
 
 
@@ -129,6 +129,10 @@ def is_tunable(value: object) -> bool:
     return issubclass(type(value), torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler)
 
 
+def is_lazy(value: object) -> bool:
+    return isinstance(value, nn.parameter.UninitializedTensorMixin)
+
+
 def is_dataset(value: object) -> bool:
     return torch.utils.data.Dataset in type(value).__mro__
 
@@ -176,7 +180,9 @@ def attributes(value: Any) -> dict[str, Any]:
     with contextlib.suppress(AttributeError):
         found.update(object.__getattribute__(value, "__dict__"))
     if issubclass(type(value), torch.optim.Optimizer):
-        return {name: part for name, part in found.items() if not name.startswith(_OPTIMIZER_MACHINERY)}
+        return {
+            name: part for name, part in found.items() if not name.startswith(_OPTIMIZER_MACHINERY) and name != "step"
+        }
     if is_loader(value):
         found.pop("_iterator", None)
     return found

@@ -11,10 +11,11 @@ before resuming. If it is data, it is an input: fingerprinted, not stored.
 from __future__ import annotations
 
 import collections
+import inspect
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -142,10 +143,14 @@ class Marks:
     def generators(self) -> dict[str, Any]:
         return {f"={origin}": mark.get() for origin, mark in list(self._generators.items()) if mark.get() is not None}
 
-    def survey(self, roots: Mapping[str, Any], prefix: str = "", *, editable: bool = True) -> Found:
+    def survey(
+        self, roots: Mapping[str, Any], prefix: str = "", *, editable: bool = True, older: Collection[int] = ()
+    ) -> Found:
         """Mark what is new under the roots, and under the notebook's variables that their functions use."""
         found = Found()
-        for value, kind, path, in_dataset in self._walk(roots, found, self.of):
+        for value, kind, path, in_dataset in self._walk(
+            roots, found, lambda value: id(value) in older or self.of(value)
+        ):
             if (kind in (Kind.SCALAR, Kind.VALUE) and not _is_long_text(value)) or (
                 kind is Kind.SEQUENCE and type(value) is tuple and not value
             ):
@@ -154,8 +159,19 @@ class Marks:
             self.register(mark)
             found.marks.append(mark)
             found.built |= mark.is_input or kind not in _PLAIN
-            found.irreplaceable |= _is_irreplaceable(value, kind)
+            found.irreplaceable |= is_irreplaceable(value, kind)
         return found
+
+    def unmarked(self, roots: Mapping[str, Any]) -> set[int]:
+        """The ids of the objects under the roots that no statement is known to make."""
+
+        def is_closed(value: object) -> bool:
+            mark = self.of(value)
+            return mark is not None and (
+                mark.is_input or mark.kind in (Kind.MODULE, Kind.CODE) or kinds.is_tunable(value)
+            )
+
+        return {id(value) for value, _, _, _ in self._walk(roots, Found(), is_closed) if not self.of(value)}
 
     def inspect(self, roots: Mapping[str, Any]) -> Found:
         """Look for weights and inputs under the roots, marking nothing."""
@@ -216,7 +232,7 @@ class Marks:
 
     def _note_weights(self, module: torch.nn.Module) -> None:
         for _, tensor in itertools.chain(module._parameters.items(), module._buffers.items()):
-            if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
+            if tensor is not None and not kinds.is_lazy(tensor):
                 self.parameter_shapes.add(tuple(tensor.shape))
 
     def _inherit(self, value: object, origin: str) -> Mark | None:
@@ -240,7 +256,7 @@ class Marks:
                 large = fingerprint.byte_count(value) > SMALL or (in_dataset and rows >= 16)
                 mark.is_input = large and not _is_index(value)
                 mark.stamp(value)
-            elif not (torch.nn.parameter.is_lazy(value) or value.is_nested):
+            elif not (kinds.is_lazy(value) or value.is_nested):
                 mark.shape = tuple(value.shape)
         elif kind is Kind.TABLE or _is_long_text(value) or is_bulk(value, kind):
             first = next(iter(value), None) if kind is Kind.SEQUENCE else None
@@ -257,7 +273,7 @@ class Marks:
             return True
         return (
             getattr(value, "is_nested", False)
-            or torch.nn.parameter.is_lazy(value)
+            or kinds.is_lazy(value)
             or (torch.is_tensor(value) and tuple(value.shape) in self.parameter_shapes)
         )
 
@@ -330,9 +346,11 @@ def _is_index(value: Any) -> bool:
     return len(set(start)) == len(start) and start != list(range(len(start)))
 
 
-def _is_irreplaceable(value: Any, kind: Kind) -> bool:
+def is_irreplaceable(value: Any, kind: Kind) -> bool:
     if kind is Kind.CODE:
-        return "<" in getattr(value, "__qualname__", "")
+        return "<" in getattr(value, "__qualname__", "") or (
+            inspect.isfunction(value) and any(kinds.functions_of(value))
+        )
     if kind is Kind.INSTANCE:
         return not can_be_rebuilt(type(value))
     return kind in (Kind.MODULE, Kind.PROTOCOL, Kind.ITERATOR, Kind.OPAQUE, Kind.FILE)

@@ -69,7 +69,7 @@ def _plain(value: Any, depth: int) -> Any:
         return value
     kind = kinds.kind_of(value) if depth < 20 else Kind.OPAQUE
     if kind is Kind.TENSOR:
-        return None if torch.nn.parameter.is_lazy(value) or value.is_meta else plain_tensor(value)
+        return None if kinds.is_lazy(value) or value.is_meta else plain_tensor(value)
     if kind is Kind.MAPPING:
         plain = {key if type(key) in SCALARS else str(key): _plain(item, depth + 1) for key, item in value.items()}
         if hasattr(value, "_metadata"):  # the versions that load_state_dict() goes by

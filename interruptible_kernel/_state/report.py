@@ -55,7 +55,7 @@ class Report:
                     continue  # the run itself added or replaced it
                 if (part is None) != (reference is None) and not (group == "_buffers" and name in saved):
                     self.misfits.append(f"`{path}.{name}` is {'gone' if part is None else 'not in the checkpoint'}")
-                elif "tensor" in saved_node and part is not None and not torch.nn.parameter.is_lazy(part):
+                elif "tensor" in saved_node and part is not None and not kinds.is_lazy(part):
                     tensor = graph.tensors[saved_node["tensor"]]
                     if (tensor.shape, tensor.dtype) != (part.shape, part.dtype):
                         self.misfit_tensor(f"{path}.{name}", tensor, part)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from . import kinds
 from .encode import Node
 from .marks import storage_address
 
@@ -27,10 +28,10 @@ class TensorPlacer:
 
     def adopt(self, node: Node, saved: torch.Tensor, live: Any, *, is_same_object: bool) -> bool:
         """Whether `live` can take the saved values in place; if so, claim it."""
+        if kinds.is_lazy(live):
+            return True
         if not isinstance(live, torch.Tensor) or not live.is_leaf or live.is_inference():
             return False
-        if torch.nn.parameter.is_lazy(live):
-            return True
         if (live.shape, live.dtype, live.layout) != (saved.shape, saved.dtype, saved.layout):
             return False
         if isinstance(live, torch.nn.Parameter) != node.get("parameter", False):
@@ -84,7 +85,7 @@ class TensorPlacer:
 def writer(node: Node, saved: torch.Tensor, live: torch.Tensor, grad: torch.Tensor | None) -> Callable[[], None]:
     def write() -> None:
         with torch.no_grad():
-            if torch.nn.parameter.is_lazy(live):
+            if kinds.is_lazy(live):
                 live.materialize(saved.shape)  # type: ignore[attr-defined]
             if live.layout is torch.strided and 0 in live.stride() and live.numel() > 1:
                 live.set_(saved.to(live.device, copy=True))  # an expanded tensor cannot be written to

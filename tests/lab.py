@@ -1,0 +1,132 @@
+"""A notebook without a kernel, for testing the run's logic: real threads, files and workers, and exact stop points."""
+
+import ast
+import itertools
+import linecache
+import os
+import re
+import sys
+import types
+from dataclasses import dataclass
+from pathlib import Path
+
+from interruptible_kernel._run import registry
+from interruptible_kernel._run.cell import Cell, Host
+from interruptible_kernel._run.options import Options
+from interruptible_kernel._run.session import Session
+
+HERE = Path(__file__).parent
+PRELUDE = (HERE / "prelude.py").read_text()
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    setup: str
+    cell: str
+    result: str
+
+
+def read_cases(*files):
+    """Each case is `# %% name`, its set-up, `# %%`, its training cell, `# %%`, and an expression for its result."""
+    for file in files or sorted(path.name for path in (HERE / "cases").glob("*.py")):
+        for text in re.split(r"^# %% ", (HERE / "cases" / file).read_text(), flags=re.M)[1:]:
+            name, _, rest = text.partition("\n")
+            yield Case(name, *rest.split("# %%\n"))
+
+
+class Lab:
+    """`tick()` in the notebook counts a step, and carries out what was planned for that count."""
+
+    _latest = None
+
+    @classmethod
+    def close_latest(cls):
+        """As a restart would. Left to the garbage collector, each loader worker would take 5 s to end."""
+        if lab := cls._latest:
+            if lab.session and lab.session.thread.is_alive():
+                lab.session.force()
+                lab.session.thread.join(30)
+            lab.namespace.clear()
+            lab.session = cls._latest = None
+
+    def __init__(self, folder, *setup, seed=0):
+        Lab.close_latest()
+        Lab._latest = self
+        self.folder = Path(folder)
+        self.folder.mkdir(exist_ok=True)
+        os.chdir(self.folder)
+        os.environ["CASE_SEED"] = str(seed)
+        sys.modules["__main__"] = module = types.ModuleType("__main__")
+        self.namespace = vars(module)
+        self.history, self.notices, self.plan = [], [], {}
+        self.ticks = 0
+        self.session, self.summary = None, ""
+        self.namespace["tick"] = _Tick(self)
+        for cell in (PRELUDE, *setup):
+            self.run(cell)
+
+    def run(self, text):
+        exec(compile(text, self._register(text), "exec"), self.namespace)
+        self.history.append(text)
+
+    def __getitem__(self, expression):
+        return eval(f"({expression.strip()}\n)", self.namespace)
+
+    def digest(self, expression):
+        return self["digest"](self[expression])
+
+    def start(self, text, **options):
+        options = Options(**{"name": "job", "folder": self.folder / "train_runs", **options})
+        earlier = self.session and self.session.leftovers
+        cell = Cell(ast.parse(text), self._register(text))
+        self.session = Session(cell, options, Host(self.namespace, list(self.history)), earlier)
+        self.notices = []
+        self.session.on_notice = lambda notice: self.notices.append(notice.text)
+        self.session.start()
+        return self.session
+
+    def train(self, text, stop_at=None, **options):
+        """Run the cell to its end, or until the stop asked for at that tick."""
+        if stop_at:
+            self.plan[self.ticks + stop_at] = lambda: registry.current.session.stop()
+        self.start(text, **options)
+        return self.wait()
+
+    def wait(self):
+        session = self.session
+        assert session.wait_for(lambda: session.state != "running", 120)
+        if session.state != "paused":
+            session.thread.join()
+        self.summary = session.summary
+        if session.error:
+            raise session.error
+        return session
+
+    @property
+    def said(self):
+        return "\n".join([*self.notices, self.summary])
+
+    def _register(self, text):
+        name = f"<cell-{next(_numbers)}>"
+        linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
+        return name
+
+
+class _Tick:
+    __module__ = "threading"  # so that a checkpoint takes it for plumbing, and leaves the count alone
+
+    def __init__(self, lab):
+        self._lab = lab
+
+    def __call__(self):
+        self._lab.ticks += 1
+        self._lab.plan.pop(self._lab.ticks, lambda: None)()
+
+
+def undisturbed(case, folder):
+    """The result of plain Python, and its number of ticks."""
+    lab = Lab(folder, case.setup)
+    lab.run(case.cell)
+    return lab.digest(case.result), lab.ticks
