@@ -1,7 +1,9 @@
+import contextlib
 import os
 import sys
 
 import pytest
+from kernel import Kernel
 from lab import Lab
 
 
@@ -19,3 +21,33 @@ def require(is_there, what):
     """In CI nothing is skipped for being missing."""
     if not is_there:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+
+
+@pytest.fixture(scope="session")
+def _kernels():
+    kernels = []
+    yield kernels
+    for kernel in kernels:
+        kernel.__exit__()
+
+
+@pytest.fixture
+def kernel(_kernels, tmp_path, request):
+    """A kernel with the set-up run and the extension loaded. It is shared, until a test fails."""
+    if not _kernels:
+        _kernels.append(Kernel(tmp_path))
+    shared = _kernels.pop()
+    with contextlib.ExitStack() as stack:
+        stack.push(shared)
+        shared.reset(tmp_path)
+        yield shared
+        if not request.node.has_failed and shared.manager.is_alive():
+            stack.pop_all()
+            _kernels.append(shared)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    item.has_failed = report.failed or getattr(item, "has_failed", False)
+    return report

@@ -123,7 +123,10 @@ def _vertical_axis(curves: list[Curve]) -> tuple[Callable[[float], float], list[
     if high - low <= 1e-9 * max(abs(low), abs(high), 1e-290):
         return lambda value: 500.0, [low]
     low = 0.0 if 0 < low < high / 4 else low
-    return lambda value: 1000 * (high - min(high, max(low, value))) / (high - low), _ticks(low, high)
+    ticks = _ticks(low, high)
+    if len(ticks) > 1 and (above := 2 * ticks[-1] - ticks[-2]) - high < (high - low) / 8:
+        high, ticks = above, [*ticks, above]
+    return lambda value: 1000 * (high - min(high, max(low, value))) / (high - low), ticks
 
 
 def _ticks(low: float, high: float) -> list[float]:

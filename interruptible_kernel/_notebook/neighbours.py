@@ -48,7 +48,7 @@ class Neighbours:
         self._source, namespace = info.raw_cell, self._shell.user_ns
         self._before = {name: id(namespace.get(name)) for name in self._control.variables_in_use()}
         self._was_running, self._has_drawn, self._events = self._control.state is State.running, False, 0
-        if self._was_running and sys.getprofile() is None:
+        if self._was_running and not self._control.wanted and sys.getprofile() is None:
             sys.setprofile(self._watch)
 
     def end(self, result: object = None) -> None:

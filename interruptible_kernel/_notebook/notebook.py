@@ -101,6 +101,7 @@ class Notebook:
 
     def force(self, run: Run) -> None:
         control = run._control
+        self._neighbours.stop_watching()
         control.force()
         if not control.wait_for(lambda: not control.state._is_live, _FORCE_TIME):
             raise TrainingError(

@@ -52,7 +52,9 @@ class Control:
         self.latest = Status(options.name)
         self.on_notice: Callable[[Notice], None] = lambda notice: None
         self.on_change: list[Callable[[], None]] = []
-        self.lock = threading.Condition(threading.RLock())
+        # Not the condition's own `with`, which is Python code that a forced stop could leave half-way.
+        self.lock = threading.RLock()
+        self._condition = threading.Condition(self.lock)
         self._saves_asked = self._saves_done = 0
 
     @property
@@ -105,7 +107,7 @@ class Control:
             self.latest,
             state=self.state,
             step=self.step,
-            activity=activity if self.state is State.running or activity == "saving" else "",
+            activity=activity if self.state is State.running or (activity == "saving" and self.state._is_live) else "",
             checkpoint=self.checkpoint,
             warnings=tuple(self.warnings),
             wanted=self.wanted,
@@ -153,7 +155,7 @@ class Control:
 
     def wait_for(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         with self.lock:
-            return bool(self.lock.wait_for(condition, timeout))
+            return bool(self._condition.wait_for(condition, timeout))
 
     # For the side that trains
 
@@ -173,7 +175,7 @@ class Control:
     def saved(self, token: int) -> None:
         with self.lock:
             self._saves_done = max(self._saves_done, token)
-            self.lock.notify_all()
+            self._condition.notify_all()
 
     def set_activity(self, activity: str) -> None:
         self.activity = activity
@@ -197,5 +199,5 @@ class Control:
 
     def _posted(self) -> None:
         self.attention = True
-        self.lock.notify_all()
+        self._condition.notify_all()
         self.changed()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 import operator
 import os
 import signal
@@ -10,12 +11,14 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from multiprocessing import resource_tracker
 from typing import Any
 
 from torch.utils import data
 from torch.utils.data import dataloader
 
 from .._state.randomness import States
+from .thread import ignore_interrupts_here
 
 _STOCK_SAMPLERS = (
     data.SequentialSampler,
@@ -89,11 +92,20 @@ class Loaders:
             if loader not in self.passes and persistent_iterator(loader) is not None:
                 self.started_earlier.add(loader)
             self.passes[loader] = [*self.history(loader), Pass(self._capture())]
+        if getattr(loader, "num_workers", 0) and os.name == "posix" and start_method(loader) != "fork":
+            # Spawning would start the tracker itself, which unblocks SIGINT just before the worker inherits the mask.
+            resource_tracker.ensure_running()
+            ignore_interrupts_here()
         iterator = original(loader)
         if is_loader_iterator(iterator):
             self.iterators.add(iterator)
             self.latest = weakref.ref(iterator)
         return self.on_start(loader, iterator) if self.on_start else iterator
+
+
+def start_method(loader: Any) -> str:
+    context = getattr(loader, "multiprocessing_context", None) or multiprocessing
+    return str(context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0])
 
 
 def is_loader_iterator(value: object) -> bool:

@@ -34,6 +34,7 @@ class Clock:
 class Progress:
     def __init__(self) -> None:
         self.bars: tuple[Bar, ...] = ()
+        self.step_loop: Loop | None = None  # the latest
         self.rate: float | None = None
         self.remaining: float | None = None
         self.waiting_share: float | None = None
@@ -48,19 +49,22 @@ class Progress:
             Bar(_label(loop, loops), loop.passes - loop.is_inside, loop.total, loop.is_inside and loop is not loops[-1])
             for loop in loops
         ]
-        if loops[-1].role is Role.OUTER and len(self.bars) > len(bars):
-            bars += [Bar(bar.label, bar.total or bar.done, bar.total) for bar in self.bars[len(bars) :]][:1]
-        self.bars = tuple(bars)
+        self.bars = (*bars, *self._finished_batches()) if loops[-1].role is Role.OUTER else tuple(bars)
         self._measure(step, waited, elapsed)
         self._estimate(loops, elapsed)
 
     def complete(self, frame: Frame, loop: Loop) -> None:
         """The outermost loop has run out."""
-        inner = [Bar(bar.label, bar.total or bar.done, bar.total) for bar in self.bars[1:] if bar.label != "evaluating"]
+        inner = self._finished_batches() if loop.role is Role.OUTER else ()
         self.bars, self.remaining = (Bar(_label(loop, [loop]), loop.passes, loop.total), *inner), None
 
+    def _finished_batches(self) -> tuple[Bar, ...]:
+        """Between two epochs the bar of batches stays, so that the panel does not jump."""
+        loop = self.step_loop
+        return (Bar("batch", loop.passes, loop.total),) if loop else ()
+
     def release(self) -> None:
-        self._start = None
+        self._start = self.step_loop = None
 
     def _measure(self, step: int, waited: float, elapsed: float) -> None:
         samples = self._samples

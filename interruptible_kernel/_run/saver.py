@@ -126,7 +126,7 @@ class Saver:
             self._metrics.mark_saved(snapshot.step)
             if not self._has_retired:
                 self._has_retired = True
-                self.folder.retire_before(attempt)
+                self.folder.retire_before(attempt, control.options.source)
         except Exception as error:
             cause = (
                 error.strerror if isinstance(error, OSError) and error.strerror else f"{type(error).__name__}: {error}"

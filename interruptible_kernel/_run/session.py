@@ -134,6 +134,7 @@ class Session(Control):
 
     def step_done(self, frame: Frame, loop: Loop) -> None:
         tracer = self.tracer
+        self.progress.step_loop = loop
         step, loss, tracer.loss = tracer.journal.steps, tracer.loss, None
         tracer.wants_loss = self._tracking.after_step(frame, loop, step, loss)
         if step >= self.saver.due_step:
@@ -208,13 +209,9 @@ class Session(Control):
     def _is_safe(self, frame: Frame, loop: Loop) -> bool:
         tracer = self.tracer
         if loop.role is Role.SIDE:
-            if (
-                not tracer.has_stepped
-                or loop.has_lost_items
-                or any(o.role is Role.INNER for f in frame.stack() for o in f.loops)
-            ):
+            if loop.has_lost_items or any(outer.role is Role.INNER for f in frame.stack() for outer in f.loops):
                 return False
-            is_slow = self.wanted and time.monotonic() - self.wanted_since > _SLOW_SIDE_LOOP
+            is_slow = tracer.has_stepped and self.wanted and time.monotonic() - self.wanted_since > _SLOW_SIDE_LOOP
             return tracer.journal.work != loop.work or bool(is_slow and loop.effects and not loop.effects.minor)
         if loop.may_evaluate and loop.passes and tracer.backwards == loop.pass_backwards:
             # Losses summed over several batches for one backward pass: their graph cannot be saved.
@@ -305,7 +302,6 @@ class Session(Control):
                 finally:
                     with self.lock:
                         self._can_abort, self.activity = False, "ending"
-                        thread.raise_in(self.thread, None)
             except BaseException as error:
                 outcome = error
             is_over.set()

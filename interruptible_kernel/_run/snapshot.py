@@ -108,7 +108,7 @@ class Capture:
         in_loops = frozenset().union(*(site.reads for site in frame.scope.sites if site.in_loop))
         encoder.problems += [
             f"`{name}` is an iterator that is advanced out of sight"
-            for name in sorted(encoder.untracked_iterators & in_loops - scratch - self._drawn_openly(frame))
+            for name in sorted(encoder.untracked_iterators & in_loops - scratch - frame.scope.drawn_openly)
         ]
         scope = frame.scope
         return {
@@ -136,14 +136,6 @@ class Capture:
             if site not in inside and frame.scope.site_of.get(site.node) is site:
                 found |= liveness.scratch_names(frame.scope, site) - liveness.read_outside(frame.scope, site)
         return frozenset(found - (self._encoder.globals if frame.caller is None else set()))
-
-    def _drawn_openly(self, frame: Frame) -> set[str]:
-        """Iterators not drawn from yet, but in a way that will be seen."""
-        texts = [site.text for site in frame.scope.sites]
-        forms = ("next({}", "islice({}", "zip({}", ", {})", "enumerate({}", "tqdm({}", " in {}")
-        return {
-            n for n in self._encoder.untracked_iterators if any(f.format(n) in text for f in forms for text in texts)
-        }
 
     def _is_a_burden(self, value: object) -> bool:
         """Large, or not to be made again. A small leftover is kept, in case a later cell looks at it."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 import signal
@@ -11,7 +10,6 @@ import threading
 import traceback
 import types
 from collections.abc import Callable
-from multiprocessing import resource_tracker
 
 import torch
 
@@ -44,16 +42,12 @@ def torch_settings() -> Callable[[], None]:
 def ignore_interrupts_here() -> None:
     """Loader workers inherit this thread's signal mask, whether forked or spawned."""
     if hasattr(signal, "pthread_sigmask"):
-        with contextlib.suppress(OSError):
-            resource_tracker.ensure_running()  # starting it would unblock SIGINT again
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
 
 
-def raise_in(thread: threading.Thread, error: type[BaseException] | None) -> None:
-    """Takes effect at the thread's next line of Python. None withdraws an error not yet raised."""
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(
-        ctypes.c_ulong(thread.ident or 0), ctypes.py_object(error) if error else None
-    )
+def raise_in(thread: threading.Thread, error: type[BaseException]) -> None:
+    """Takes effect at the thread's next line of Python. Until then, on 3.11, a thread with a profiler spins."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(error))
 
 
 def stack_of(thread: threading.Thread) -> list[traceback.FrameSummary]:

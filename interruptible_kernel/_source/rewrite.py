@@ -20,9 +20,7 @@ import copy
 from types import CodeType
 from typing import Any
 
-from .sites import Comprehension, Definition, Scope, Site, dotted, last_name
-
-_ITERATOR_WRAPPERS = {"islice", "zip", "enumerate", "tqdm", "map", "filter", "chain", "takewhile", "batched"}
+from .sites import Comprehension, Definition, Scope, Site, drawn_from, last_name
 
 
 class Rewriter:
@@ -131,9 +129,8 @@ class Rewriter:
 
     def _call(self, original: ast.Call, node: ast.Call) -> ast.expr:
         name = last_name(original.func)
-        if dotted(original.func) == "next" or name in _ITERATOR_WRAPPERS:
-            drawn_from = original.args[:1] if name == "next" else original.args
-            node.args[: len(drawn_from)] = map(self._counted, drawn_from)
+        sources = drawn_from(original)
+        node.args[: len(sources)] = map(self._counted, sources)
         node.func = ast.copy_location(self._hook("backward" if name == "backward" else "call", node.func), node.func)
         return node
 

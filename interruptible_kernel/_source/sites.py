@@ -13,6 +13,7 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 # A generator expression is a loop of its statement only if it is used up on the spot.
 _CONSUMERS = {"sum", "list", "tuple", "set", "dict", "min", "max", "sorted", "mean", "fmean", "fsum", "any", "all"}
+_ITERATOR_WRAPPERS = {"islice", "zip", "enumerate", "tqdm", "map", "filter", "chain", "takewhile", "batched"}
 _OUTPUT = re.compile(
     r"p?print\w*|display\w*|clear_output|write\w*|save\w*|dump\w*|log|log_\w+|to_(csv|json|parquet|pickle)|export\w*"
     r"|add_(scalars?|images?|histogram|text|graph|figure|hparams)|show|plot\w*|imshow|imsave|imwrite|figure"
@@ -158,6 +159,14 @@ class Scope:
         loops = [site for site in self.sites if site.is_loop and not site.comprehension]
         return frozenset().union(*(site.all_binds for site in loops))
 
+    @cached_property
+    def drawn_openly(self) -> frozenset[str]:
+        """The names whose draws are counted."""
+        nodes = list(walk_scope(self.body))
+        sources = [node.iter for node in nodes if isinstance(node, ast.For | ast.comprehension)]
+        sources += [source for node in nodes if isinstance(node, ast.Call) for source in drawn_from(node)]
+        return frozenset(map(dotted, sources))
+
     def _add(self, node: ast.AST, parent: Site | None, arm: str, header: list[ast.AST]) -> Site:
         site = Site(len(self.sites), node, parent, arm, getattr(node, "lineno", parent.line if parent else 1), header)
         site.last = site.index
@@ -199,6 +208,17 @@ class Scope:
 
 def elements(node: Comprehension) -> list[ast.expr]:
     return [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
+
+
+def drawn_from(call: ast.Call) -> list[ast.expr]:
+    """The leading arguments that, if they are iterators, the call or its result draws from."""
+    return (
+        call.args[:1]
+        if dotted(call.func) == "next"
+        else call.args
+        if last_name(call.func) in _ITERATOR_WRAPPERS
+        else []
+    )
 
 
 def dotted(node: ast.AST) -> str:

@@ -242,7 +242,7 @@ class Restorer:
 
     def _instance(self, index: int, node: Node, live: Any, path: str) -> Any:
         if _short_name(node["cls"]) != type(live).__name__:
-            if self._is_original(node, live) and not self._early:
+            if self._is_original(node, live):
                 return self.report.other_class(path, _short_name(node["cls"]), live)
             live, present = self._blank(node), live
             if live is MISSING:

@@ -159,12 +159,14 @@ class RunFolder:
             raise self._unwritable(error) from None
         return attempt
 
-    def retire_before(self, current: Attempt) -> None:
+    def retire_before(self, current: Attempt, source: Path | None) -> None:
         """Of earlier attempts keep the last checkpoint of the latest few, and of the one that got furthest."""
         earlier = [attempt for attempt in self.attempts() if attempt.number != current.number]
         useful = [attempt for attempt in earlier if attempt.last]
         furthest = max(reversed(useful), key=lambda attempt: attempt.checkpoints[-1].step, default=None)
         for attempt in earlier:
+            if source and attempt.folder in (source, source.parent):
+                continue  # the user has just asked for it by name
             if attempt is furthest or attempt in useful[-KEPT_ATTEMPTS:]:
                 attempt.prune(1)
             else:

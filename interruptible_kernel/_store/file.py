@@ -97,7 +97,8 @@ def _verify(path: Path, name: str) -> None:
     with open(path, "rb") as file:
         start, size = file.read(4), file.seek(0, 2)
         file.seek(max(0, size - _SEAL_BYTES))
-        seal = _SEAL_PATTERN.fullmatch(file.read())
+        tail = file.read()
+        seal = _SEAL_PATTERN.fullmatch(tail)
         if seal and _checksum(file, size - _SEAL_BYTES) != int(seal[1], 16):
             raise _damaged(name, "its checksum does not match")
         if not b"PK\x03\x04".startswith(start):
@@ -106,7 +107,7 @@ def _verify(path: Path, name: str) -> None:
             with zipfile.ZipFile(file) as archive:
                 _check_limits(archive, name)
                 # A file that was opened and saved again has no seal, but each member still has its own sum.
-                if not seal and (archive.comment or archive.testzip()):
+                if not seal and (not tail.endswith(b"\0\0") or archive.testzip()):
                     raise _damaged(name, "its checksum does not match")
         except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
             raise _damaged(name, "it is cut short") from None

@@ -1,0 +1,211 @@
+"""A real Jupyter kernel, driven as a front end drives it."""
+
+import collections
+import contextlib
+import os
+import queue
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from jupyter_client.manager import KernelManager
+from lab import PRELUDE
+
+# Steps are counted in a file. While a file called `gate` exists, a step stays open half-way.
+TICK = """
+def tick():
+    with open("ticks", "ab") as file:
+        file.write(b".")
+    time.sleep(0.005)
+    while os.path.exists("gate"):
+        time.sleep(0.005)
+"""
+SETUP = """
+model = mlp()
+loader = DataLoader(train_set, 16, shuffle=True)
+opt = torch.optim.Adam(model.parameters())
+"""
+
+
+def loop(epochs=10**6, extra="pass"):
+    return f"""for epoch in range({epochs}):
+    for x, y in loader:
+        loss = learn(model, opt, x, y)
+        {extra}
+"""
+
+
+def wait_until(
+    condition,
+    what="the condition",
+    meanwhile=lambda: time.sleep(0.01),
+    timeout=float(os.environ.get("TEST_PATIENCE", "90")),
+):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        meanwhile()
+    return result
+
+
+class Request:
+    """A cell that has been sent, and all that has come back for it so far."""
+
+    def __init__(self, kernel, identity):
+        self.kernel, self.identity = kernel, identity
+
+    @property
+    def messages(self):
+        return self.kernel.by_parent[self.identity]
+
+    def of_kind(self, kind):
+        return [message["content"] for message in self.messages if message["msg_type"] == kind]
+
+    @property
+    def text(self):
+        parts = []
+        for content in (message["content"] for message in self.messages):
+            parts += [content.get("text", ""), *(line + "\n" for line in content.get("traceback", []))]
+            parts += [content["data"].get("text/plain", "")] if "metadata" in content else []
+        return re.sub(r"\x1b\[[\d;]*m", "", "".join(parts))
+
+    @property
+    def is_done(self):
+        return self.identity in self.kernel.replies and {"execution_state": "idle"} in self.of_kind("status")
+
+    @property
+    def status(self):
+        return self.wait().kernel.replies[self.identity]["status"]
+
+    def wait(self):
+        self.kernel.until(lambda: self.is_done, "the cell to end")
+        return self
+
+    def until_said(self, text):
+        self.kernel.until(lambda: text in self.text, repr(text))
+        return self
+
+
+class Kernel:
+    def __init__(self, folder, *, seed=0, cells=(PRELUDE, TICK, SETUP, "%load_ext interruptible_kernel"), **env):
+        self.folder = Path(folder)
+        self.folder.mkdir(exist_ok=True)
+        self.manager = KernelManager()
+        self.manager.kernel_spec.argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        env = {**os.environ, "CASE_SEED": str(seed), "IPYTHONDIR": str(self.folder / ".ipython"), **env}
+        env.pop("PYTEST_CURRENT_TEST", None)
+        self.manager.start_kernel(cwd=str(folder), env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        self.pid = self.manager.provisioner.pid
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(120)
+        self.by_parent, self.replies, self.widgets, self.log = collections.defaultdict(list), {}, {}, []
+        for cell in cells:
+            self.must(cell)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.client.stop_channels()
+        self.kill()
+        self.manager.shutdown_kernel(now=True)
+
+    def kill(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+
+    def interrupt(self):
+        self.manager.interrupt_kernel()
+
+    def send(self, code, **options):
+        return Request(self, self.client.execute(code, **options))
+
+    def run(self, code, **options):
+        request = self.send(code, **options).wait()
+        # A cell sent just after an error is dropped with those that were queued.
+        return self.run(code, **options) if request.status == "aborted" else request
+
+    def start(self, code, **options):
+        """Send a cell that is to run for a while."""
+        self.must("pass")
+        return self.send(code, **options)
+
+    def must(self, code):
+        request = self.run(code)
+        assert request.status == "ok", request.text
+        return request.text
+
+    def fails(self, code):
+        request = self.run(code)
+        assert request.status == "error", request.text
+        return request.text
+
+    def value(self, expression):
+        text = self.must(f"import interruptible_kernel as ik; print('<<', repr(({expression})), '>>')")
+        return eval(text.split("<< ")[-1].split(" >>")[0], {"nan": float("nan")})
+
+    @property
+    def ticks(self):
+        return (self.folder / "ticks").stat().st_size if (self.folder / "ticks").exists() else 0
+
+    def until_ticks(self, more=3):
+        target = self.ticks + more
+        self.until(lambda: self.ticks >= target, "more steps")
+
+    @contextlib.contextmanager
+    def step_held_open(self):
+        (self.folder / "gate").touch()
+        try:
+            yield
+        finally:
+            (self.folder / "gate").unlink()
+
+    def until(self, condition, what="the condition"):
+        return wait_until(condition, what, self.receive)
+
+    def until_state(self, state):
+        self.until(lambda: self.value("str(ik.get().state)") == state, state)
+
+    def receive(self):
+        with contextlib.suppress(queue.Empty):
+            for count in range(200):
+                message = self.client.get_iopub_msg(timeout=0 if count else 0.002)
+                self.log.append(message)
+                self.by_parent[message["parent_header"].get("msg_id")].append(message)
+                if message["msg_type"] in ("comm_open", "comm_msg"):
+                    content = message["content"]
+                    self.widgets.setdefault(content["comm_id"], {}).update(content["data"].get("state", {}))
+        with contextlib.suppress(queue.Empty):
+            reply = self.client.get_shell_msg(timeout=0)
+            self.replies[reply["parent_header"]["msg_id"]] = reply["content"]
+
+    def button(self, name):
+        return [(key, state) for key, state in self.widgets.items() if state.get("description") == name][-1]
+
+    def click(self, name):
+        self.until(lambda: not self.button(name)[1]["disabled"], f"{name} to be enabled")
+        content = {"comm_id": self.button(name)[0], "data": {"method": "custom", "content": {"event": "click"}}}
+        self.client.shell_channel.send(self.client.session.msg("comm_msg", content))
+
+    def panel(self):
+        """The HTML of the latest panel."""
+        values = [state["value"] for state in self.widgets.values() if state.get("_model_name") == "HTMLModel"]
+        return "".join(value for value in values[-3:] if not value.startswith("<style"))
+
+    def reset(self, folder):
+        """Ready for the next test, in its own folder, without the cost of a new process."""
+        (self.folder / "gate").unlink(missing_ok=True)
+        self.run("%train stop --force")
+        self.folder = Path(folder)
+        self.must("%unload_ext interruptible_kernel")
+        self.must("%reset -f\n__spec__ = None")
+        self.must(
+            "from interruptible_kernel._run import registry as _r; _r._runs.clear(); get_ipython().config.pop('TrainMagics', None)"
+        )
+        for cell in (f"import os; os.chdir({str(folder)!r})", PRELUDE, TICK, SETUP, "%load_ext interruptible_kernel"):
+            self.must(cell)
+        self.by_parent.clear(), self.widgets.clear(), self.log.clear()
