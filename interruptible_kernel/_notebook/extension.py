@@ -18,7 +18,9 @@ def load(shell: Any) -> None:
         return
     with contextlib.ExitStack() as undo:
         notebook = Notebook(shell, undo)
-        _register(shell, TrainMagics(shell, notebook), undo)
+        magics = TrainMagics(shell, notebook)
+        _register(shell, magics, undo)
+        magics.tell_of_crashes()
         undo.callback(notebook.stop_live_run)
         _loaded[shell] = undo.pop_all()
 

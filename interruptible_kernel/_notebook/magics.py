@@ -16,7 +16,7 @@ from .._run import options as run_options
 from .._run import registry
 from .._run.options import Options
 from .._run.status import State
-from . import arguments, disk
+from . import arguments, checkup, disk
 from .arguments import Arguments
 from .cells import prepare
 from .notebook import Notebook
@@ -30,6 +30,7 @@ _CELL_FLAGS = {
     "--dir": "PATH",
     "--track": "loss,acc",
     "--exclude": "cache,logits",
+    "--stall": "2m",
 }
 _VERB_FLAGS: dict[str, dict[str, str]] = {
     "status": {},
@@ -41,6 +42,7 @@ _VERB_FLAGS: dict[str, dict[str, str]] = {
     "wait": {},
     "load": {"--dir": "PATH"},
     "clean": {"--dir": "PATH"},
+    "doctor": {},
 }
 
 
@@ -53,11 +55,15 @@ class TrainMagics(Magics):
     dir = traitlets.CUnicode(run_options.DEFAULT_FOLDER, help="The default for --dir.", config=True)
     track = traitlets.Unicode("", help="The default for --track.", config=True)
     exclude = traitlets.Unicode("", help="The default for --exclude.", config=True)
+    stall = traitlets.CUnicode("", help="The default for --stall. Empty: adapts to the run's pace.", config=True)
     background = traitlets.Bool(False, help="Whether %%train returns at once.", config=True)
 
     def __init__(self, shell: Any, notebook: Notebook) -> None:
         super().__init__(shell)
         self._notebook = notebook
+
+    def tell_of_crashes(self) -> None:
+        self._notebook.obituaries.tell_of_crashes(self._place(Arguments([], {})))
 
     @cell_magic("train")
     def train_cell(self, line: str, cell: str) -> object:
@@ -73,6 +79,7 @@ class TrainMagics(Magics):
         --dir PATH      where runs are kept (train_runs)
         --track a,b     variables to chart
         --exclude a,b   variables to leave out of checkpoints
+        --stall T       report when no step ends for T, or off
         """
         given = arguments.parse(arguments.split(line), "%%train", _CELL_FLAGS)
         options = self._options(given)
@@ -90,7 +97,11 @@ class TrainMagics(Magics):
         %train save [NAME] --dir PATH        save there from now on
         %train list | clean [NAME]           attempts and checkpoints on disk
         %train load [NAME or PATH]           a checkpoint's state into the notebook's objects
+        %train doctor [LOADER]               check the machine, or find what is wrong with a loader
         """
+        if line.split()[:1] == ["doctor"]:
+            self._doctor(line.strip().removeprefix("doctor").strip())
+            return None
         verb, *rest = arguments.split(line) or ["status"]
         if verb not in _VERB_FLAGS:
             advice = arguments.suggestion(verb, _VERB_FLAGS, "The verbs are")
@@ -118,6 +129,7 @@ class TrainMagics(Magics):
             resume="--resume" in flags,
             source=source,
             every=run_options.parse_every(every) if every else Options.every,
+            stall=run_options.parse_stall(stall) if (stall := flags.get("--stall", self.stall)) else None,
             keep=run_options.parse_count("--keep", flags.get("--keep", str(self.keep)), 1),
             track=run_options.parse_variables("--track", flags.get("--track", self.track)),
             exclude=frozenset(run_options.parse_variables("--exclude", flags.get("--exclude", self.exclude))),
@@ -165,7 +177,10 @@ class TrainMagics(Magics):
             self._notebook.request(run, run.pause)
 
     def _stop(self, given: Arguments) -> None:
-        if run := self._live_run(given, "stop"):
+        if self._run(given).error:
+            self._notebook.tracebacks.drop(self._run(given)._control)
+            print("Dropped the failed run's traceback, and the tensors that it kept.")
+        elif run := self._live_run(given, "stop"):
             self._notebook.request(run, (lambda: self._notebook.force(run)) if "--force" in given.flags else run.stop)
 
     def _save(self, given: Arguments) -> None:
@@ -185,6 +200,16 @@ class TrainMagics(Magics):
 
     def _wait(self, given: Arguments) -> object:
         return self._notebook.wait(self._run(given), is_guest=True)
+
+    def _doctor(self, expression: str) -> None:
+        if expression:
+            checkup.examine(expression, self._notebook.namespace)
+        else:
+            print(
+                checkup.machine(
+                    _path(self.dir), has_kernel=hasattr(self.shell, "kernel"), has_buttons=self._notebook.has_buttons
+                )
+            )
 
     def _list(self, given: Arguments) -> None:
         print(disk.listing(self._place_on_disk(given), given.words[0] if given.words else None))

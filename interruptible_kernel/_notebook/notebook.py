@@ -22,13 +22,14 @@ from .._run.status import State
 from . import figures
 from .channel import Channel
 from .neighbours import Neighbours
+from .obituaries import Obituaries
 from .output import Route, Router
 from .presenter import Presenter
 from .signals import Signals
 from .tracebacks import Tracebacks
 
 _INSISTING_AFTER = 1.0  # seconds; a later interrupt is a decision, not a bounce of the first
-_FORCE_TIME = 5.0
+_FORCE_TIME = 8.0  # a loader looks up from its queue every 5 s
 _PANELS_KEPT = 5
 
 
@@ -36,8 +37,8 @@ class Notebook:
     def __init__(self, shell: Any, undo: contextlib.ExitStack) -> None:
         self._shell, self._kernel = shell, getattr(shell, "kernel", None)
         self._signals, self._channel = Signals(shell, undo), Channel(shell, undo)
-        self._router, self._tracebacks = Router(shell, undo), Tracebacks(shell, undo)
-        self._neighbours = Neighbours(shell, undo)
+        self._router, self.tracebacks = Router(shell, undo), Tracebacks(shell, undo)
+        self._neighbours, self.obituaries = Neighbours(shell, undo), Obituaries(shell, undo)
         self._presenters: dict[Control, Presenter] = {}
         self._questions: queue.SimpleQueue[tuple[Callable[[], str], Future[str]]] = queue.SimpleQueue()
         self._is_waiting = self._is_asking = False
@@ -48,6 +49,10 @@ class Notebook:
     @property
     def namespace(self) -> dict[str, Any]:
         return self._shell.user_ns  # type: ignore[no-any-return]
+
+    @property
+    def has_buttons(self) -> bool:
+        return self._channel.works
 
     def file(self) -> str:
         """The notebook's file, where the front end names it."""
@@ -69,8 +74,11 @@ class Notebook:
         history = list(self._shell.history_manager.input_hist_parsed) if self._shell.history_manager else []
         host = Host(self.namespace, history, lambda: self._in_training_thread(route), self._ask)
         control = Session(cell, options, host, earlier._control.leftovers if earlier else None)
+        self.obituaries.deaths.guard()
+        self.obituaries.remember_folder(options)
         for other in registry.all_runs():
             other._control.leftovers = None
+            self.tracebacks.drop(other._control)
 
         def restart() -> None:
             again = dataclasses.replace(control.options, resume=True, source=control.restart_from())
@@ -78,7 +86,7 @@ class Notebook:
 
         run = registry.add(control, restart, continues=continues)
         self._close_panels(_PANELS_KEPT - 1)
-        self._presenters[control] = Presenter(self._shell, run, route, self._channel, self._tracebacks)
+        self._presenters[control] = Presenter(self._shell, run, route, self._channel, self.tracebacks)
         self._presenters[control].show()
         control.start()
         return run
@@ -194,7 +202,7 @@ class Notebook:
     def _presenter(self, run: Run) -> Presenter:
         if run._control not in self._presenters:
             self._presenters[run._control] = Presenter(
-                self._shell, run, Route(self._kernel), self._channel, self._tracebacks
+                self._shell, run, Route(self._kernel), self._channel, self.tracebacks
             )
             self._presenters[run._control].take_summary()
         return self._presenters[run._control]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from traceback import clear_frames
 from types import TracebackType
 from typing import Any
 
 from .._run import registry
+from .._run.control import Control
 from .patches import replace_attribute
 
 
@@ -25,6 +27,13 @@ class Tracebacks:
             return show((type(error), error.with_traceback(own.traceback), own.traceback), tb_offset=0)
 
         undo.enter_context(replace_attribute(shell, "showtraceback", showtraceback))
+
+    def drop(self, control: Control) -> None:
+        """Free what an ended run's traceback holds. The error and its lines stay."""
+        error, control.traceback = control.error, None
+        for link in {error, error.__cause__, error.__context__} if error else ():
+            if link:
+                clear_frames(link.__traceback__)
 
     def as_text(self, error: BaseException, traceback: TracebackType | None) -> str:
         """For a run that fails while no cell waits."""

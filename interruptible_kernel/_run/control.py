@@ -81,6 +81,9 @@ class Control:
         """The notebook's variables that the run uses, and whether each is put back after a pause."""
         return {}
 
+    def owns_worker(self, message: str) -> bool:
+        return False
+
     def output_file(self) -> Path | None:
         return None
 

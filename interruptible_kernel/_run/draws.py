@@ -56,9 +56,10 @@ class Draws:
         self.source: Any = None  # for the result of `iter(source)`, with the random state at that call
         self.opened: States = {}
         self.differs = False
+        self.before_failure: States = {}  # the random state that a failed draw began with, where that is known
         self.head_start = Trail()  # draws that were made before this run, and are only acted out again
         self.inner: Callable[[], Any] = lambda: None  # the loader's iterator that a generator is drawing from
-        self.on_error: Callable[[BaseException], None] | None = None
+        self.on_error: Callable[[Draws, BaseException], None] | None = None
         self.get: Callable[[], Any] = lambda: iterator
         if weakly:
             with contextlib.suppress(TypeError):
@@ -89,6 +90,7 @@ class Draws:
     def follow(self, trail: Trail) -> None:
         self.differs |= max(self.count, self.head_start.count) > trail.count
         if self._following is None and self.count <= trail.count:
+            self.differs |= self.count > 0  # it was drawn from as some other iterator
             self._following, self._is_calm = trail, False
             self._records, self._first, self._last_digest = dict(trail.records), trail.first, trail.last
             self._strides = dict(trail.strides)
@@ -116,6 +118,11 @@ class Draws:
         self.differs |= self._following is not None and self.count != self._following.count
         self._following = None
         self._is_calm = self.count > 0 and _parts(self.get()) is not None
+
+    def may_have_used_chance(self) -> bool:
+        """After a failed draw. Workers have their own random state; a loader in this process shares the loop's."""
+        in_process = [iterator for iterator in self.loader_iterators() if not loaders.workers_of(iterator)]
+        return not self.before_failure and not all(map(loaders.loads_deterministically, in_process))
 
     def loader_iterators(self) -> list[Any]:
         return [part for part in _parts(self.get()) or () if loaders.is_loader_iterator(part)]
@@ -154,8 +161,9 @@ class Draws:
 
     def _watch_for_chance(self, starts: int) -> Any:
         if self.count == 0:
-            self._records[0] = self._chance.capture()
+            self._records[0] = self.before_failure = self._chance.capture()
             item = next(self.get())
+            self.before_failure = {}
             self.count = 1
             parts = _parts(self.get())
             self._is_calm, self._last = parts is not None, item if parts is None else _NOTHING
@@ -164,7 +172,11 @@ class Draws:
             return item
         probes = self._chance.current_probes()
         before = [probe.read() for probe in probes.values()]
-        item = next(self.get())
+        try:
+            item = next(self.get())
+        except BaseException:
+            self.before_failure = {name: probes[name].as_state(old) for name, old in zip(probes, before, strict=True)}
+            raise
         moved, strides = {}, []
         for (name, probe), reading in zip(probes.items(), before, strict=True):
             if (after := probe.read()) != reading:
@@ -202,7 +214,7 @@ class Counted:
             raise
         except BaseException as error:
             if self._draws.on_error:
-                self._draws.on_error(error)
+                self._draws.on_error(self._draws, error)
             raise
         finally:
             self._draws.waited += time.perf_counter() - started
@@ -220,7 +232,7 @@ class NamedIterators:
     """The draws of each iterator that the user keeps in a variable or attribute."""
 
     def __init__(self, chance: Chance) -> None:
-        self.on_error: Callable[[BaseException], None] | None = None
+        self.on_error: Callable[[Draws, BaseException], None] | None = None
         self._chance = chance
         self._draws: dict[int, Draws] = {}
 

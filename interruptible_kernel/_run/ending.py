@@ -6,11 +6,11 @@ import contextlib
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
-import psutil
 import torch
 
 from .. import _text
 from .._errors import TrainingError
+from .._health import resources
 from .._source.sites import Site
 from .._state import fingerprint
 from .._state.marks import Mark
@@ -40,7 +40,7 @@ class Ending:
         self._loop_end = None
         with contextlib.suppress(Exception):  # the last checkpoint will report what cannot be captured
             snapshot = self._session.snapshot(lambda capture: capture.of_position(repeat_pass=loop.is_inside))
-            if sum(map(fingerprint.byte_count, snapshot.tensors)) * 2 > psutil.virtual_memory().available:
+            if sum(map(fingerprint.byte_count, snapshot.tensors)) * 2 > resources.memory_bounds()[1]:
                 return
             snapshot.record["break"] = breaking_at and breaking_at.index
             self._addresses = list(map(_address, snapshot.tensors))
@@ -62,7 +62,7 @@ class Ending:
         session = self._session
         session.clock.stop()
         session.saver.wait()
-        if outcome is None and not session.tracer.unwinding or self.was_restored:
+        if (outcome is None and not session.tracer.unwinding) or self.was_restored:
             summary = self._finish()
             session.look()
             return State.finished, summary
@@ -72,24 +72,33 @@ class Ending:
         if isinstance(outcome, KeyboardInterrupt) and not session.tracer.has_stepped:
             session.fail_with(thread.without_our_frames(outcome))
             return State.stopped, "Interrupted before the first step."
-        if outcome is None or isinstance(outcome, Unwind) or session.is_forced:
+        if outcome is None or isinstance(outcome, Unwind) or session.is_torn:
             if is_fresh:
                 return State.stopped, f"Stopped at {at}. Saved {session.checkpoint}.\n{self._how_to_continue()}"
-            torn = " Memory may hold half a step." if session.is_forced and session.tracer.has_stepped else ""
+            torn = " Memory may hold half a step." if session.is_torn and session.tracer.has_stepped else ""
             return State.stopped, f"Stopped at {at}.{torn} {self._earlier_checkpoint()}"
         session.fail_with(thread.without_our_frames(outcome))
-        if isinstance(outcome, TrainingError) or not session.tracer.has_stepped:
+        if isinstance(outcome, TrainingError):
             return State.failed, ""
-        return State.failed, self._failure(at, is_fresh)
+        return State.failed, self._failure(at, session.supervisor.explain(outcome), is_fresh)
 
-    def _failure(self, at: str, is_fresh: bool) -> str:
+    def _failure(self, at: str, explanation: str, is_fresh: bool) -> str:
         session = self._session
-        if is_fresh and session.checkpoint and session.checkpoint.step == session.step:
-            kept = f"No step was under way, so nothing is lost: saved {session.checkpoint}."
+        if not session.tracer.has_stepped:
+            return explanation and f"Failed before the first step.\n{explanation}\nSaved: nothing; no step had run."
+        if is_fresh:
+            kept = f"The weights are between two steps, so nothing is lost: {session.checkpoint}."
         else:
             kept = f"Memory may hold half a step, so it was not saved. {self._earlier_checkpoint()}"
-        fix = f"\nAfter a fix, continue with `%train resume`, or with `{resume_line(session.options)}` if you edit this cell."
-        return f"Failed at {at}. {kept}{fix if session.checkpoint else ''}"
+        lines = [f"Failed at {at}.", explanation, f"Saved: {kept}"]
+        if session.checkpoint:
+            lines.append(
+                f"After a fix, continue with `%train resume`, or with `{resume_line(session.options)}` if you edit this cell."
+            )
+        lines.append(
+            "The error is `ik.get().error`. Its traceback keeps the step's tensors for `%debug`; `%train stop` drops it."
+        )
+        return "\n".join(filter(None, lines))
 
     def _finish(self) -> str:
         session = self._session

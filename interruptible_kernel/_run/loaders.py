@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import multiprocessing
 import operator
@@ -12,11 +13,13 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from multiprocessing import resource_tracker
+from pathlib import Path
 from typing import Any
 
 from torch.utils import data
 from torch.utils.data import dataloader
 
+from .._health.workers import Witness
 from .._state.randomness import States
 from .thread import ignore_interrupts_here
 
@@ -45,6 +48,9 @@ class Loaders:
         self.started_earlier: weakref.WeakSet[Any] = weakref.WeakSet()
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self.starts = 0
+        self.spawns = False
+        self.witness_folder: Path | None = None
+        self.worker_ids: collections.deque[int] = collections.deque(maxlen=256)
         self.latest: Callable[[], Any] = lambda: None
         self.on_start: Callable[[Any, Any], Any] | None = None
         self._capture = capture
@@ -77,11 +83,14 @@ class Loaders:
     def workers(self) -> list[Any]:
         return [worker for iterator in list(self.iterators) for worker in workers_of(iterator)]
 
-    def end_workers(self, spared: list[Any]) -> None:
+    def end_workers(self, spared: list[Any], *, at_once: bool) -> None:
         for iterator in list(self.iterators):
             if workers_of(iterator) and iterator not in spared:
+                for worker in workers_of(iterator) if at_once else ():
+                    worker.kill()  # one that hangs would be waited for
                 with contextlib.suppress(Exception):
                     iterator._shutdown_workers()
+                vars(iterator).get("_task_info", {}).clear()  # batches fetched ahead, perhaps pinned
         for loader in list(self.passes):
             if persistent_iterator(loader) not in spared:
                 loader._iterator = None
@@ -94,9 +103,17 @@ class Loaders:
             self.passes[loader] = [*self.history(loader), Pass(self._capture())]
         if getattr(loader, "num_workers", 0) and os.name == "posix" and start_method(loader) != "fork":
             # Spawning would start the tracker itself, which unblocks SIGINT just before the worker inherits the mask.
+            self.spawns = True
             resource_tracker.ensure_running()
             ignore_interrupts_here()
-        iterator = original(loader)
+        users_own = vars(loader).get("worker_init_fn")
+        if getattr(loader, "num_workers", 0) and self.witness_folder:
+            vars(loader)["worker_init_fn"] = Witness(str(self.witness_folder), users_own)
+        try:
+            iterator = original(loader)
+        finally:
+            vars(loader)["worker_init_fn"] = users_own
+        self.worker_ids.extend(worker.pid for worker in workers_of(iterator))
         if is_loader_iterator(iterator):
             self.iterators.add(iterator)
             self.latest = weakref.ref(iterator)

@@ -221,7 +221,7 @@ class Replay:
             )
             return site.is_compound
         self._set_pending(frame, str(record["serial"]))
-        self._guarded(lambda: self.revival.show_as_seen(frame, record["seen"], is_source=is_source))
+        self._guarded(lambda: self.revival.show_as_seen(frame, record["seen"], site.reads, is_source=is_source))
         self._tracer.chance.restore(self.revival.moment.states(record["random"]))
         entry = self._journal.begin(frame, site, record["serial"])
         entry.is_early, entry.whole = record["early"], record["whole"]

@@ -109,7 +109,7 @@ class Revival:
         for step in self._undo:
             step()
 
-    def show_as_seen(self, frame: Frame, seen: dict[str, Any], *, is_source: bool) -> None:
+    def show_as_seen(self, frame: Frame, seen: dict[str, Any], read: frozenset[str], *, is_source: bool) -> None:
         """Give a statement's variables the values that it first saw. A loop's source gets all of its data back."""
         visible, values = frame.visible(), {}
         self.restorer.begin(early=True)
@@ -129,7 +129,11 @@ class Revival:
                 values[name] = past.roll_back(earlier, value)
         frame.assign(self._with_edits(frame, values))
         for name, record in seen.items():
-            if record["drawn"] is not None and values.get(name, MISSING) is not MISSING:
+            if (
+                record["drawn"] is not None
+                and ("value" in record or name in read)
+                and values.get(name, MISSING) is not MISSING
+            ):
                 self._advance(record.get("value", [-1])[0], values[name], record["drawn"])
 
     def value(self, saved: Any, name: str) -> Any:

@@ -16,6 +16,7 @@ import torch
 
 from .. import _text
 from .._errors import CheckpointError
+from .._health import resources
 from .._store import copies, file
 from .._store.attempts import METRICS, Attempt, RunFolder
 from .control import Control
@@ -78,6 +79,10 @@ class Saver:
         """On failure `control.save_error` says why."""
         self.wait()
         self._describe(snapshot)
+        size = sum(tensor.numel() * tensor.element_size() for tensor in snapshot.tensors)
+        in_background = (
+            in_background and 2 * size < resources.memory_bounds()[1]
+        )  # a copy must not be what fills memory
         tensors = {"objects": snapshot.objects, "tensors": snapshot.tensors, "weights": snapshot.weights, "more": more}
         tensors = copies.detach(tensors, copy_all=in_background)
         snapshot = dataclasses.replace(

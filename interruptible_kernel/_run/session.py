@@ -10,7 +10,6 @@ import dataclasses
 import dis
 import gc
 import inspect
-import itertools
 import threading
 import time
 import types
@@ -22,7 +21,7 @@ import torch
 
 from .. import _text
 from .._errors import CheckpointError, TrainingError
-from .._health.resources import Meter
+from .._health import stacks
 from .._source import liveness
 from .._source.rewrite import Rewriter
 from .._source.sites import Scope, Site
@@ -33,6 +32,7 @@ from . import loaders, registry, thread
 from .baseline import Baseline, Leftovers
 from .cell import Cell, Host
 from .control import Control
+from .draws import Draws
 from .ending import Ending
 from .frames import Frame, Loop, Role
 from .hold import Hold, is_put_back
@@ -43,10 +43,10 @@ from .resume import Finished, Resume
 from .saver import Saver
 from .snapshot import Capture, Snapshot
 from .status import State
+from .supervisor import Supervisor
 from .tracer import Tracer, Unwind
 from .tracking import Tracking, as_figure
 
-TICK = 0.25  # seconds between looks at the run
 _SLOW_SIDE_LOOP = 0.5  # seconds that a request waits before any loop between steps will do as a safe point
 _WORTH_COLLECTING = 2**24  # bytes of state
 
@@ -68,10 +68,11 @@ class Session(Control):
         self.saver = Saver(self, self.figures, ast.dump(cell.tree))
         self.thread = threading.Thread(name=f"train-{options.name}", daemon=True, target=self._main)
         self._tracking = Tracking(self.figures, self.marks, options.track)
-        self._ending = Ending(self)
+        self._ending, self.supervisor = Ending(self), Supervisor(self)
         self._settings, self._context = thread.torch_settings(), contextvars.copy_context()
-        self._can_abort = True
+        self._can_abort, self.is_torn = True, False
         self._is_fresh = False  # whether the newest checkpoint is of this very moment
+        self._fresh_error: BaseException | None = None  # the failed fetch at which that checkpoint was taken
         self._unreadable: set[str] = set()
         self.baseline: Baseline
 
@@ -87,7 +88,7 @@ class Session(Control):
         return self.figures.table()
 
     def where(self) -> str:
-        return thread.describe(thread.stack_of(self.thread))
+        return stacks.describe(thread.stack_of(self.thread))
 
     def output_file(self) -> Path | None:
         return self.saver.attempt and self.saver.attempt.folder / OUTPUT
@@ -108,10 +109,18 @@ class Session(Control):
             self.is_forced = True
             self.stop()
             if self.state is State.running and self.activity not in ("saving", "ending"):
-                self.tracer.unwinding = True
+                self.tracer.unwinding = self.is_torn = True
                 thread.raise_in(self.thread, Stop)
                 for worker in self.tracer.chance.loaders.workers():
                     worker.kill()
+
+    def leave(self, seconds: float) -> None:
+        if self.supervisor.recorder:
+            self.supervisor.recorder.excuse()
+        super().leave(seconds)
+
+    def owns_worker(self, message: str) -> bool:
+        return any(f"(pid {pid})" in message for pid in list(self.tracer.chance.loaders.worker_ids))
 
     def log(self, figures: dict[str, Any]) -> None:
         if self.tracer.replay is None and self.state._is_live:
@@ -137,6 +146,8 @@ class Session(Control):
         self.progress.step_loop = loop
         step, loss, tracer.loss = tracer.journal.steps, tracer.loss, None
         tracer.wants_loss = self._tracking.after_step(frame, loop, step, loss)
+        if recorder := self.supervisor.recorder:
+            recorder.step[0] = step
         if step >= self.saver.due_step:
             self.attention = True
 
@@ -167,10 +178,20 @@ class Session(Control):
             self.progress.complete(frame, loop)
         self._ending.note_loop_end(frame, loop, breaking_at)
 
-    def fetch_failed(self, frame: Frame, loop: Loop, error: BaseException) -> None:
+    def fetch_failed(self, frame: Frame, loop: Loop, undrawn: Draws, error: BaseException) -> None:
         """The weights are between two steps, so the work so far can be kept."""
-        if self.tracer.has_stepped and self._is_safe(frame, loop) and not isinstance(error, KeyboardInterrupt):
-            self._save_now()
+        if self.step == 0 or not self._is_safe(frame, loop) or isinstance(error, KeyboardInterrupt):
+            return
+
+        def capture(capture: Capture) -> Snapshot:
+            capture.undrawn = undrawn
+            snapshot = capture.of_position(repeat_pass=loop.is_inside)
+            if undrawn.may_have_used_chance():
+                snapshot.record["problems"].append("the failed batch may have used up random numbers")
+            return snapshot
+
+        self._save_now(capture)
+        self._fresh_error = error
 
     def missing_source(self, code: types.CodeType) -> None:
         has_loop = any(name in ("FOR_ITER", "JUMP_BACKWARD") for name in _operations(code))
@@ -220,7 +241,7 @@ class Session(Control):
             return not any(isinstance(v := variables.get(name), torch.Tensor) and v.grad_fn for name in carried)
         return True
 
-    def _save_now(self) -> None:
+    def _save_now(self, capture: Callable[[Capture], Snapshot] = Capture.of_position) -> None:
         token, activity = self.saves_asked(), self.activity
         self.set_activity("saving")
         folder, self.move_to = self.move_to, None
@@ -228,7 +249,7 @@ class Session(Control):
         def save() -> None:
             if folder:
                 self.saver.move(folder, self.step)
-            self.saver.save(self.snapshot(), in_background=False)
+            self.saver.save(self.snapshot(capture), in_background=False)
 
         self._save(save)
         self._is_fresh = self.save_error is None
@@ -291,24 +312,22 @@ class Session(Control):
         self._context.run(self._supervise)
 
     def _supervise(self) -> None:
-        monitor = threading.Thread(target=self._monitor, name=f"train-{self.options.name}-monitor", daemon=True)
-        is_over = self._is_over = threading.Event()
         outcome: BaseException | None = None
         with self.host.in_thread():
             try:
                 try:
-                    monitor.start()
+                    self.supervisor.start()
                     self._run()
                 finally:
                     with self.lock:
                         self._can_abort, self.activity = False, "ending"
             except BaseException as error:
                 outcome = error
-            is_over.set()
-            state, summary = self._ending.conclude(outcome, is_fresh=self._is_fresh)
+            self.supervisor.stop()
+            is_fresh = self._is_fresh and (outcome is self._fresh_error or (self.tracer.unwinding and not self.is_torn))
+            state, summary = self._ending.conclude(outcome, is_fresh=is_fresh)
+            self._fresh_error = None
             del outcome
-        with contextlib.suppress(RuntimeError):
-            monitor.join()
         self._let_go(state)
         self.enter(state, summary)
 
@@ -345,20 +364,6 @@ class Session(Control):
             with contextlib.suppress(Exception):  # broken already, which the loop itself will report
                 loaders.make_deaf(iterator, is_idle=iterator not in in_use)
 
-    def _monitor(self) -> None:
-        meter = Meter()
-        for tick in itertools.count():
-            if self._is_over.wait(TICK):
-                break
-            with contextlib.suppress(Exception):  # it reads what the training thread is changing
-                if tick % 4 == 0:
-                    resources = meter.read(worker.pid for worker in self.tracer.chance.loaders.workers())
-                    self.latest = dataclasses.replace(self.latest, resources=resources)
-                self.look()
-            if self.state is State.running and self.saver.is_due(self.step):
-                self.attention = True
-            self.changed()
-
     def _let_go(self, state: State) -> None:
         """Keep the figures and the outcome; drop all that refers to the user's objects."""
         tracer = self.tracer
@@ -368,7 +373,9 @@ class Session(Control):
             del self.baseline
         if state is not State.finished:
             kept = [iterator for iterator, _ in self.leftovers.iterators] if self.leftovers else []
-            tracer.chance.loaders.end_workers([draws.inner() for it in kept if (draws := tracer.iterators.find(it))])
+            spared = [draws.inner() for iterator in kept if (draws := tracer.iterators.find(iterator))]
+            tracer.chance.loaders.end_workers(spared, at_once=state is State.failed)
+        self.supervisor.close()
         self.saver.close()
         self._tracking.release()
         self.progress.release()

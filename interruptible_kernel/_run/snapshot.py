@@ -59,7 +59,7 @@ class Capture:
         self._tracer, self._marks, self._baseline = tracer, marks, baseline
         self._encoder = Encoder(marks, self._describe_iterator)
         self._saved: dict[str, Any] = {}
-        self.undrawn: set[Draws] = set()  # whose latest draw is to be made again, because its pass is
+        self.undrawn: Draws | None = None  # whose latest draw failed, and is to be made again
 
     def of_position(self, *, repeat_pass: bool = False) -> Snapshot:
         frames = self._tracer.frame.stack()
@@ -192,7 +192,7 @@ class Capture:
         draws = self._tracer.iterators.find(iterator)
         if draws is None:
             return None
-        described = self._trail(draws, draws.count - (draws in self.undrawn))
+        described = self._trail(draws, draws.count)
         if draws.source is not None:
             described |= {"source": encoder.encode(draws.source), "opened": self._states(draws.opened)}
         return described
@@ -223,7 +223,12 @@ class Capture:
 
     def _finish(self, frames: list[Record]) -> Snapshot:
         encoder, journal = self._encoder, self._tracer.journal
-        record: Record = {"frames": frames, "random": self._states(self._tracer.chance.capture())}
+        record: Record = {
+            "frames": frames,
+            "random": self._states(
+                self._tracer.chance.capture() | (self.undrawn.before_failure if self.undrawn else {})
+            ),
+        }
         record |= {"workers": self._workers(), "initial": self._baseline.initial, "machine": machine()}
         record |= {"step": journal.steps, "work": journal.work, "serial": next(journal.serials), "nodes": encoder.nodes}
         record["problems"] = list(dict.fromkeys(encoder.problems))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import signal
 import sys
 import threading
@@ -13,7 +12,7 @@ from collections.abc import Callable
 
 import torch
 
-from .._owner import is_our_file, is_user_file
+from .._owner import is_our_file
 
 
 def torch_settings() -> Callable[[], None]:
@@ -53,20 +52,6 @@ def raise_in(thread: threading.Thread, error: type[BaseException]) -> None:
 def stack_of(thread: threading.Thread) -> list[traceback.FrameSummary]:
     frame = sys._current_frames().get(thread.ident or 0)
     return list(traceback.extract_stack(frame)) if frame else []
-
-
-def describe(stack: list[traceback.FrameSummary]) -> str:
-    """The user's lines, and the library's function under them."""
-    lines = [f"{_place(frame)}: {frame.line}" for frame in stack if is_user_file(frame.filename)][-4:]
-    if stack and not is_user_file(stack[-1].filename) and not is_our_file(stack[-1].filename):
-        lines.append(f"inside {stack[-1].name}() of {os.path.basename(stack[-1].filename)}")
-    return "".join(f"\n    {line}" for line in lines)
-
-
-def _place(frame: traceback.FrameSummary) -> str:
-    is_cell = not os.path.isfile(frame.filename) or "ipykernel_" in frame.filename
-    function = "" if frame.name.startswith("<") else f" in {frame.name}()"
-    return f"line {frame.lineno}{function}" + ("" if is_cell else f" of {os.path.basename(frame.filename)}")
 
 
 def without_our_frames(error: BaseException) -> BaseException:

@@ -48,7 +48,7 @@ class Listener(Protocol):
     def pass_done(self, frame: Frame, loop: Loop) -> None: ...
     def safe_point(self, frame: Frame, loop: Loop) -> None: ...
     def training_ends(self, frame: Frame, loop: Loop, breaking_at: Site | None) -> None: ...
-    def fetch_failed(self, frame: Frame, loop: Loop, error: BaseException) -> None: ...
+    def fetch_failed(self, frame: Frame, loop: Loop, undrawn: Draws, error: BaseException) -> None: ...
     def missing_source(self, code: types.CodeType) -> None: ...
     def ask(self, function: Any, *arguments: Any, **keywords: Any) -> str: ...
 
@@ -57,6 +57,7 @@ class Tracer:
     def __init__(self, cell: Scope, marks: Marks, listener: Listener) -> None:
         self.chance = Chance(marks)
         self.iterators = NamedIterators(self.chance)
+        self.iterators.on_error = self._next_failed
         self.journal = Journal(marks, self.chance, self.iterators)
         self.roles = Roles(cell, marks.namespace)
         self.frame = Frame(cell, None, None)
@@ -368,12 +369,27 @@ class Tracer:
             self._exhausted(frame, loop)
             return False
         except BaseException as error:
-            self._listener.fetch_failed(frame, loop, error)
+            self._listener.fetch_failed(frame, loop, loop.draws, error)
             raise
         finally:
             self.waited += time.perf_counter() - started
             self.fetching_since = 0.0
         return True
+
+    def _next_failed(self, draws: Draws, error: BaseException) -> None:
+        """`x, y = next(batches)` at the top of a step is as good as the loop's own draw: the pass has done nothing."""
+        loop, frame = self.step, self.frame
+        if (
+            loop
+            and frame is self.step_frame
+            and frame.site
+            and loop.is_inside
+            and frame.loops[-1] is loop
+            and not self.replay
+        ):
+            earlier = frame.scope.sites[loop.site.index + 1 : frame.site.index]
+            if all(site.kind == "Try" or site.text.endswith((".zero_grad()", ".train()")) for site in earlier):
+                self._listener.fetch_failed(frame, loop, draws, error)
 
     def _end_pass(self, frame: Frame, loop: Loop) -> None:
         loop.is_inside = False

@@ -1,0 +1,127 @@
+"""A record that a live run keeps on disk and deletes as it ends. One that is left over tells of a crash."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import json
+import mmap
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from .. import _text
+from . import resources, stacks
+from .resources import Resources
+
+FOLDER = ".live"
+_FILES = ("run.json", "now.json", "now.partial", "step", "fault")
+_SAMPLES = 5
+_SILENT_AFTER = 120.0  # seconds, for a record from another machine, whose processes cannot be seen
+
+
+class Recorder:
+    def __init__(self, run_folder: Path, about: dict[str, Any]) -> None:
+        self.folder = run_folder / FOLDER
+        self.folder.mkdir(exist_ok=True)
+        identity = {"pid": os.getpid(), "born": psutil.Process().create_time(), "host": socket.gethostname()}
+        (self.folder / "run.json").write_text(json.dumps(about | identity | {"kills": resources.out_of_memory_kills()}))
+        with open(self.folder / "step", "w+b", buffering=0) as file:
+            file.write(bytes(8))
+            # Mapped memory survives even SIGKILL, and costs a step no system call.
+            self.step = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
+        self._fault = open(self.folder / "fault", "w")  # noqa: SIM115
+        self._had_handler = faulthandler.is_enabled()
+        faulthandler.enable(self._fault, all_threads=True)
+        self._memory: list[list[int]] = []
+
+    def note(self, used: Resources, where: str, state: str, checkpoint: str) -> None:
+        self._memory = [*self._memory[1 - _SAMPLES :], [used.memory, used.memory_left, used.memory_limit]]
+        with contextlib.suppress(OSError):
+            if (self.folder / "run.json").exists():
+                now = {"memory": self._memory, "where": where, "state": state, "checkpoint": checkpoint}
+                (self.folder / "now.partial").write_text(json.dumps(now))
+                os.replace(self.folder / "now.partial", self.folder / "now.json")
+
+    def excuse(self) -> None:
+        """The process is being ended on purpose."""
+        with contextlib.suppress(OSError):
+            (self.folder / "run.json").unlink()
+
+    def close(self) -> None:
+        faulthandler.disable()
+        if self._had_handler and sys.__stderr__:
+            faulthandler.enable(sys.__stderr__)
+        self._fault.close()
+        clear(self.folder)
+
+
+def clear(folder: Path) -> None:
+    for path in [*(folder / name for name in _FILES), *folder.glob("worker-*")]:
+        with contextlib.suppress(OSError):
+            path.unlink()
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def reports(notebook_folder: Path) -> Iterator[str]:
+    """Of each of the notebook's runs that died, once."""
+    for path in sorted(notebook_folder.glob(f"*/{FOLDER}/run.json")):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            run = json.loads(path.read_bytes())
+            if not _is_alive(run, path.parent):
+                text = f"The kernel died during the run `{run['name']}`{describe(path.parent)}"
+                clear(path.parent)
+                yield f"{text}\nTry: run your set-up cells, then the training cell with `{run['resume']}`."
+
+
+def describe(folder: Path, signal_name: str = "") -> str:
+    run = json.loads((folder / "run.json").read_bytes())
+    now = json.loads((folder / "now.json").read_bytes()) if (folder / "now.json").exists() else {}
+    fault = (folder / "fault").read_text(errors="replace")
+    signal_name = signal_name or stacks.signal_in_dump(fault)
+    if where := stacks.describe(stacks.from_dump(fault, run["sources"])):
+        observed = f"{signal_name} at:{where}"
+    else:
+        how = signal_name or "It left no trace, as happens with SIGKILL or a power cut"
+        observed = f"{how}." + (f" A moment earlier it was at:{now['where']}" if now.get("where") else "")
+    memory = now.get("memory", [])
+    if memory:
+        figures = ", ".join(_text.size(used) for used, _, _ in memory)
+        observed += f"\n    Memory in its last seconds: {figures}, with {_text.size(memory[-1][1])} of {_text.size(memory[-1][2])} free."
+    paused = ", while it was paused" * (now.get("state") == "paused")
+    saved = now.get("checkpoint") or "`%train list` shows any checkpoint"
+    return f", after step {step_in(folder):,}{paused}.\nObserved: {observed}\nLikely cause: {_cause(run, memory, bool(fault))}\nSaved: {saved}."
+
+
+def step_in(folder: Path) -> int:
+    return int.from_bytes((folder / "step").read_bytes(), sys.byteorder)
+
+
+def _cause(run: dict[str, Any], memory: list[list[int]], has_fault: bool) -> str:
+    is_tight = bool(memory) and memory[-1][1] < max(0.05 * memory[-1][2], 2 * (memory[-1][0] - memory[-2:][0][0]))
+    if has_fault:
+        return "a crash in native code under that line. " + (
+            "Memory was short too." if is_tight else "The figures do not point to memory."
+        )
+    if run["host"] == socket.gethostname() and (resources.out_of_memory_kills() or 0) > (run["kills"] or 0):
+        return "memory ran out: the system has recorded an out-of-memory kill since the run began."
+    if is_tight:
+        return "memory ran out: the figures point to it."
+    return "a kill from outside. The figures do not point to memory, though one sudden large allocation would not show in them."
+
+
+def _is_alive(run: dict[str, Any], folder: Path) -> bool:
+    if run["host"] != socket.gethostname():
+        return time.time() - folder.stat().st_mtime < _SILENT_AFTER
+    try:
+        process = psutil.Process(run["pid"])
+        return bool(abs(process.create_time() - run["born"]) < 2 and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False

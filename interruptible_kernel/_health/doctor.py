@@ -1,0 +1,203 @@
+"""`%train doctor`: finds what is wrong with a loader, without the kernel itself reading a single item."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch.utils import data
+
+from .. import _text
+from .._errors import BadInput
+from . import examination, resources, stacks
+from .examination import Board, Patient
+
+HANG_AFTER = 30.0  # seconds
+_MOST_CRASHES = 200  # each costs a new process
+_CURES: list[tuple[str, dict[str, Any]]] = [
+    ('`torch.multiprocessing.set_sharing_strategy("file_system")`', {"sharing": "file_system"}),
+    ('`multiprocessing_context="spawn"`', {"multiprocessing_context": "spawn"}),
+    ('`multiprocessing_context="fork"`', {"multiprocessing_context": "fork"}),
+    ("`num_workers=0`", {"num_workers": 0}),
+]
+
+
+class _Child:
+    def __init__(self, folder: str, task: Callable[..., None], *arguments: Any) -> None:
+        descriptor, path = tempfile.mkstemp(dir=folder)
+        os.close(descriptor)
+        self.board, self.arguments = Board(Path(path)), arguments
+        context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        self._process = context.Process(target=examination.in_child, args=(self.board, task, *arguments))  # type: ignore[attr-defined]
+        self._process.start()
+        self._seen, self._moved_at = self.board.numbers.tolist(), time.monotonic()
+
+    def outcome(self) -> str | None:
+        """None while it works, nothing if it has finished, else what became of it."""
+        code = self._process.exitcode
+        if (now := self.board.numbers.tolist()) != self._seen:
+            self._seen, self._moved_at = now, time.monotonic()
+        if code is None:
+            return (
+                f"hangs: nothing came for {HANG_AFTER:g} s" if time.monotonic() - self._moved_at > HANG_AFTER else None
+            )
+        return (
+            f"crashes the process with {stacks.signal_name(-code)}"
+            if code < 0
+            else f"ends the process with code {code}" * bool(code)
+        )
+
+    def end(self) -> None:
+        with contextlib.suppress(OSError, AttributeError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        self._process.join()
+
+
+class Doctor:
+    def __init__(self, name: str, subject: Any, show_progress: Callable[[str, int, int | None], None]) -> None:
+        is_loader = isinstance(subject, data.DataLoader) or hasattr(subject, "fake_l")
+        is_dataset = isinstance(subject, data.IterableDataset) or (
+            hasattr(subject, "__getitem__") and hasattr(subject, "__len__")
+        )
+        if not (is_loader or is_dataset) or isinstance(subject, str | bytes | dict):
+            raise BadInput(
+                f"`{name}` is a {type(subject).__name__}, not a loader or a dataset. Try `%train doctor train_loader`."
+            )
+        self._name, self._show_progress = name, show_progress
+        self._patient = Patient(subject, subject.dataset) if is_loader else Patient(None, subject)
+        self._found: dict[tuple[int, str], str] = {}
+        self._children: list[_Child] = []
+        self._read = 0
+
+    def examine(self) -> str:
+        with tempfile.TemporaryDirectory(prefix="train-doctor-") as self._folder:
+            try:
+                self._read_items()
+                return (
+                    self._findings()
+                    if self._found
+                    else f"Each of the {self._read:,} items of `{self._name}` is fine alone. {self._try_workers()}"
+                )
+            finally:
+                for child in self._children:
+                    self._collect(child)
+
+    def so_far(self) -> str:
+        return self._findings() if self._found else f"None of the {self._read:,} items read so far is bad."
+
+    def _read_items(self) -> None:
+        patient = self._patient
+        count = None if patient.is_stream else len(patient.dataset)
+        lanes = 1 if count is None else max(1, min(4, int(resources.cores()), count // 8))
+        bad: set[int] = set()
+        for lane in range(lanes):
+            self._start(examination.read_items, patient, range(lane, count or 0, lanes), set())
+        while self._children:
+            time.sleep(0.02)
+            for child in list(self._children):
+                if (outcome := child.outcome()) is None:
+                    continue
+                self._collect(child)
+                self._children.remove(child)
+                if outcome:
+                    bad.add(index := child.board.numbers[0])
+                    self._found[index, outcome] = child.board.file
+                    if count and len(bad) < _MOST_CRASHES:
+                        self._start(
+                            examination.read_items, patient, child.arguments[1][child.board.numbers[1] :], set(bad)
+                        )
+            self._show_progress("items", self._read + sum(child.board.numbers[1] for child in self._children), count)
+        if count and isinstance(patient.loader, data.DataLoader):
+            child = self._finish("sampler", examination.check_sampler, patient)[0]
+            self._found |= {(index, problem): "" for index, problem, _ in child.board.findings()}
+
+    def _try_workers(self) -> str:
+        loader = self._patient.loader
+        workers = getattr(getattr(loader, "fake_l", loader), "num_workers", 0) or 2
+        problem = self._trial({"num_workers": workers})
+        if not problem:
+            return f"A pass with {workers} worker{'s' * (workers > 1)} is fine too."
+        text = f"With {workers} worker{'s' * (workers > 1)} it fails: {problem}"
+        context = getattr(loader, "multiprocessing_context", None) or multiprocessing
+        used = context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+        cures = [
+            name
+            for name, settings in _CURES
+            if settings.get("multiprocessing_context", "") != used
+            and not self._trial({"num_workers": workers} | settings)
+        ]
+        if not cures:
+            return f"{text}\nIt fails without workers too, so the fault is in the sampler or the collate function."
+        descriptors = any(
+            word in problem for word in ("Bad file descriptor", "EOFError", "Connection", "unable to resize")
+        )
+        cause = (
+            " Likely cause: the dataset closes a file descriptor that it does not own, or closes one twice."
+            * descriptors
+        )
+        return f"{text}\nSo the fault is in the worker set-up, not in an item.{cause}\nEach of these cured it:{_text.bullets(cures)}"
+
+    def _trial(self, settings: dict[str, Any]) -> str:
+        label = ", ".join(f"{name}={value}" for name, value in settings.items())
+        child, outcome = self._finish(f"batches with {label}", examination.read_batches, self._patient, settings)
+        return next((problem for _, problem, _ in child.board.findings()), outcome and f"it {outcome}")
+
+    def _start(self, task: Callable[..., None], *arguments: Any) -> _Child:
+        self._children.append(_Child(self._folder, task, *arguments))
+        return self._children[-1]
+
+    def _finish(self, label: str, task: Callable[..., None], *arguments: Any) -> tuple[_Child, str]:
+        child = self._start(task, *arguments)
+        while (outcome := child.outcome()) is None:
+            self._show_progress(label, child.board.numbers[1], None)
+            time.sleep(0.02)
+        child.end()
+        self._children.remove(child)
+        return child, outcome
+
+    def _collect(self, child: _Child) -> None:
+        child.end()
+        if len(child.arguments) == 3:
+            self._read += child.board.numbers[1]
+            self._found |= {(index, problem): file for index, problem, file in child.board.findings()}
+
+    def _findings(self) -> str:
+        by_problem = collections.defaultdict(list)
+        for (index, problem), file in sorted(self._found.items()):
+            file = _listed_file(self._patient.dataset, index) or file
+            by_problem[problem].append(f"{index} ({file})" if file else str(index))
+        lines = []
+        for problem, items in by_problem.items():
+            shown = (
+                ", ".join(items)
+                if len(items) <= 50
+                else f"{', '.join(items[:50])} and {len(items) - 50:,} more, up to {items[-1]}"
+            )
+            lines.append(f"item{'s' * (len(items) > 1)} {shown}: {problem}")
+        count = len({index for index, _ in self._found})
+        return f"`{self._name}` has {count:,} bad item{'s' * (count > 1)} among {self._read:,} read:{_text.bullets(lines, 100)}"
+
+
+def _listed_file(dataset: Any, index: int) -> str:
+    """From a list of files that the dataset keeps, such as ImageFolder's `samples`."""
+    with contextlib.suppress(IndexError, TypeError):
+        if isinstance(dataset, data.Subset):
+            return _listed_file(dataset.dataset, int(dataset.indices[index]))
+        for listed in getattr(dataset, "__dict__", {}).values():
+            if isinstance(listed, list | tuple) and len(listed) == len(dataset):
+                entry = listed[index][0] if isinstance(listed[index], tuple) else listed[index]
+                if isinstance(entry, os.PathLike) or (
+                    isinstance(entry, str) and 1 < len(os.path.splitext(entry)[1]) < 7 and " " not in entry
+                ):
+                    return str(entry)
+    return ""

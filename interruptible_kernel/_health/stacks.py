@@ -1,0 +1,66 @@
+"""Stacks of threads and of other processes, cut down to the user's lines."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+import signal
+from collections.abc import Mapping
+from traceback import FrameSummary
+
+from .._owner import is_our_file, is_user_file
+
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_SIGNALS = {
+    "Segmentation fault": "SIGSEGV",
+    "Aborted": "SIGABRT",
+    "Bus error": "SIGBUS",
+    "Illegal instruction": "SIGILL",
+}
+
+
+def describe(stack: list[FrameSummary]) -> str:
+    """The user's lines, and the library's function under them."""
+    lines = [f"{_place(frame)}: {frame.line}" for frame in stack if is_user_file(frame.filename)][-4:]
+    if stack and not is_user_file(stack[-1].filename) and not is_our_file(stack[-1].filename):
+        lines.append(f"inside {stack[-1].name}() of {os.path.basename(stack[-1].filename)}")
+    return "".join(f"\n    {line}" for line in lines)
+
+
+def from_dump(text: str, sources: Mapping[str, list[str]] | None = None) -> list[FrameSummary]:
+    """The stack in faulthandler's latest dump: of the thread that crashed, or else of the one that runs user code."""
+    threads = re.split(r"^(?=Current thread|Thread 0x|Stack \()", text.rpartition("Fatal Python error")[2], flags=re.M)
+    stacks = []
+    for thread in threads[1:]:
+        frames = [(_unescaped(file), int(line), name) for file, line, name in reversed(_FRAME.findall(thread))]
+        stack = [FrameSummary(file, line, name, line=_source(file, line, sources or {})) for file, line, name in frames]
+        is_users = any(is_user_file(frame.filename) for frame in stack)
+        stacks.append((is_users, not thread.startswith("Thread"), stack))
+    return max(reversed(stacks), key=lambda found: found[:2])[2] if stacks else []
+
+
+def signal_in_dump(text: str) -> str:
+    found = re.findall(r"Fatal Python error: (.*)", text)
+    return signal_name(getattr(signal, _SIGNALS.get(found[-1], "SIGFPE"))) if found else ""
+
+
+def signal_name(number: int) -> str:
+    try:
+        return f"{signal.Signals(number).name} ({(signal.strsignal(number) or '').lower()})"
+    except ValueError:
+        return f"signal {number}"
+
+
+def _place(frame: FrameSummary) -> str:
+    is_cell = frame.filename.startswith("<") or "ipykernel_" in frame.filename
+    function = "" if frame.name.startswith("<") else f" in {frame.name}()"
+    return f"line {frame.lineno}{function}" + ("" if is_cell else f" of {os.path.basename(frame.filename)}")
+
+
+def _source(file: str, line: int, sources: Mapping[str, list[str]]) -> str:
+    return "".join(sources[file][line - 1 : line]) if file in sources else linecache.getline(file, line)
+
+
+def _unescaped(name: str) -> str:
+    return re.sub(r"\\(?:x(\w\w)|u(\w{4}))", lambda match: chr(int(match[1] or match[2], 16)), name)

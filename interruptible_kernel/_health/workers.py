@@ -1,0 +1,146 @@
+"""Lets a loader's workers leave word of what they were doing: the batch, a lost batch's error, their stack."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import mmap
+import multiprocessing.queues
+import os
+import signal
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from .. import _text
+from . import stacks
+
+ITEM_NOTE = "The dataset was asked for item "
+_NOTE_BYTES = 256
+_open: list[object] = []  # for the worker's lifetime
+
+
+@dataclass
+class Witness:
+    """Stands in for `worker_init_fn`, so it runs in each worker however that was started."""
+
+    folder: str
+    users_own: Callable[[int], None] | None
+
+    def __call__(self, worker: int) -> None:
+        with contextlib.suppress(OSError, ImportError, AttributeError):
+            _start_witnessing(Path(self.folder, f"worker-{os.getpid()}"))
+        if self.users_own:
+            self.users_own(worker)
+
+
+@dataclass(frozen=True)
+class Testimony:
+    pid: int
+    exit_code: int | None
+    state: str = ""
+    batch: str = ""
+    stack: str = ""
+    lost_batch: str = ""  # an error while sending, which torch only prints
+
+    def __str__(self) -> str:
+        if self.exit_code is None:
+            state = self.state
+        else:
+            state = (
+                f"was killed by {stacks.signal_name(-self.exit_code)}"
+                if self.exit_code < 0
+                else f"exited with code {self.exit_code}"
+            )
+        batch = f" while loading items {self.batch}" if self.batch else ""
+        lost = f"\n    It could not send a batch: {self.lost_batch}" if self.lost_batch else ""
+        return f"Worker {self.pid} {state}{batch}.{self.stack}{lost}"
+
+
+def question(workers: list[Any], folder: Path, *, live_stacks: bool = False) -> list[Testimony]:
+    if live_stacks and hasattr(signal, "SIGUSR2"):
+        for worker in workers:
+            # Only a worker that has left a file has a handler; the signal would kill any other.
+            if worker.exitcode is None and (folder / f"worker-{worker.pid}.batch").exists():
+                os.truncate(folder / f"worker-{worker.pid}.stack", 0)
+                os.kill(worker.pid, signal.SIGUSR2)
+        time.sleep(0.2)
+    return [_testimony(worker, folder / f"worker-{worker.pid}") for worker in workers]
+
+
+def forget(folder: Path, except_pids: set[int]) -> None:
+    for path in folder.glob("worker-*"):
+        if int(path.stem.partition("-")[2]) not in except_pids:
+            path.unlink(missing_ok=True)
+
+
+def item_in(error: BaseException) -> str | None:
+    """The index that the innermost `__getitem__` of a dataset was given."""
+    found = None
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        code = frame.f_code
+        if code.co_name == "__getitem__" and code.co_argcount > 1:
+            is_dataset = any(
+                "Dataset" in base.__name__ for base in type(frame.f_locals.get(code.co_varnames[0])).__mro__
+            )
+            if is_dataset or (frame.f_back and frame.f_back.f_code.co_filename.endswith("fetch.py")):
+                found = _text.clip(str(frame.f_locals.get(code.co_varnames[1])))
+    return found
+
+
+def _start_witnessing(base: Path) -> None:
+    from torch.utils.data._utils.fetch import _MapDatasetFetcher
+
+    dump = open(base.with_suffix(".stack"), "a")  # noqa: SIM115
+    faulthandler.disable()
+    faulthandler.enable(dump, all_threads=False)
+    if hasattr(signal, "SIGUSR2"):
+        faulthandler.register(signal.SIGUSR2, dump, all_threads=True)
+    with open(base.with_suffix(".batch"), "w+b") as file:
+        file.write(bytes(_NOTE_BYTES))
+        file.flush()
+        note = mmap.mmap(file.fileno(), _NOTE_BYTES)
+    _open.append(dump)
+    fetch = _MapDatasetFetcher.fetch
+
+    def noting_fetch(fetcher: Any, indices: Any) -> Any:
+        shown = f"{indices[:16]}{' and more' * (len(indices) > 16)}" if isinstance(indices, list) else str(indices)
+        note[:] = shown.encode()[:_NOTE_BYTES].ljust(_NOTE_BYTES, b"\0")
+        try:
+            batch = fetch(fetcher, indices)
+        except Exception as error:
+            if (item := item_in(error)) is not None:
+                error.add_note(f"{ITEM_NOTE}{item}.")
+            raise
+        note[0] = 0
+        return batch
+
+    def note_lost_batch(error: BaseException, batch: object) -> None:
+        with contextlib.suppress(OSError):
+            base.with_suffix(".lost").write_text(f"{type(error).__name__}: {error}")
+        traceback.print_exception(error)
+
+    _MapDatasetFetcher.fetch = noting_fetch  # type: ignore[method-assign,assignment]
+    multiprocessing.queues.Queue._on_queue_feeder_error = staticmethod(note_lost_batch)  # type: ignore[attr-defined]
+
+
+def _testimony(worker: Any, base: Path) -> Testimony:
+    def read(suffix: str) -> str:
+        path = base.with_suffix(suffix)
+        return path.read_text(errors="replace").partition("\0")[0] if path.exists() else ""
+
+    state, batch = "", read(".batch")
+    if worker.exitcode is None:
+        with contextlib.suppress(psutil.Error):
+            state = f"is {psutil.Process(worker.pid).status()}"
+    stack = stacks.from_dump(read(".stack"))
+    inside_worker = [place for place, frame in enumerate(stack) if frame.name == "_worker_loop"]
+    stack = stack[inside_worker[0] :] if inside_worker else stack  # a forked worker has its parent's frames too
+    if stack and state and not batch and not any(frame.name in ("fetch", "__call__") for frame in stack):
+        state, stack = "is idle, waiting for work", []
+    return Testimony(worker.pid, worker.exitcode, state, batch, stacks.describe(stack), _text.clip(read(".lost"), 300))
