@@ -10,6 +10,7 @@ import types
 from dataclasses import dataclass
 from pathlib import Path
 
+from interruptible_kernel._frameworks.protocol import adapting
 from interruptible_kernel._run import registry
 from interruptible_kernel._run.cell import Cell, Host
 from interruptible_kernel._run.options import Options
@@ -30,7 +31,7 @@ class Case:
 
 def read_cases(*files):
     """Each case is `# %% name`, its set-up, `# %%`, its training cell, `# %%`, and an expression for its result."""
-    for file in files or sorted(path.name for path in (HERE / "cases").glob("*.py")):
+    for file in files or sorted(path.name for path in (HERE / "cases").glob("*.py") if path.stem != "frameworks"):
         for text in re.split(r"^# %% ", (HERE / "cases" / file).read_text(), flags=re.M)[1:]:
             name, _, rest = text.partition("\n")
             yield Case(name, *rest.split("# %%\n"))
@@ -81,7 +82,7 @@ class Lab:
         options = Options(**{"name": "job", "folder": self.folder / "train_runs", **options})
         earlier = self.session and self.session.leftovers
         cell = Cell(ast.parse(text), self._register(text))
-        self.session = Session(cell, options, Host(self.namespace, list(self.history)), earlier)
+        self.session = Session(cell, options, Host(self.namespace, list(self.history), adapting=adapting), earlier)
         self.notices = []
         self.session.on_notice = lambda notice: self.notices.append(notice.text)
         self.session.start()
@@ -100,6 +101,7 @@ class Lab:
         if session.state != "paused":
             session.thread.join()
         self.summary = session.summary
+        assert not session.save_error, session.save_error
         if session.error:
             raise session.error
         return session

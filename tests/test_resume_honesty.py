@@ -59,6 +59,13 @@ def test_a_changed_print_and_a_fix_in_the_body_resume_with_a_note(tmp_path, caps
     assert "`scale = 2` is new" in second.said
 
 
+def test_more_epochs_take_the_longer_one_cycle_schedule(tmp_path):
+    setup = SETUP + "epochs = {}\nsched = torch.optim.lr_scheduler.OneCycleLR(opt, 0.1, epochs * 6)"
+    first, second = stopped_then_resumed(tmp_path, setup.format(2), loop("epochs", "sched.step()"), setup.format(3))
+    assert (first.ticks + second.ticks, second["sched.last_epoch"]) == (18, 18)
+    assert "`sched.total_steps` was 12 and is now 18" in second.said
+
+
 def test_a_new_learning_rate_is_overridden_and_named(tmp_path):
     _, second = stopped_then_resumed(tmp_path, SETUP, loop(2), SETUP.replace("parameters()", "parameters(), 0.5"))
     assert second["opt.param_groups[0]['lr']"] == 0.001
@@ -102,6 +109,7 @@ open("scale", "w").write(str(SEED + 1))
     ("setup", "step", "options", "reason"),
     [
         ("import hashlib\nrunning = hashlib.md5()", "running.update(b'x')", {}, "`running` (HASH) cannot be saved"),
+        ("import functools\ndrawn = functools.cache(lambda: torch.rand(1))", "drawn()", {}, "cache of random values"),
         ("counts = []", "counts.append(1)", {"exclude": frozenset({"counts"})}, "`counts` changes during the run"),
         ("import heapq\nnumbers = itertools.count()", "heapq.nsmallest(0, numbers)", {}, "advanced out of sight"),
     ],

@@ -12,7 +12,7 @@ import json
 import threading
 from typing import Any
 
-from .patches import replace_attribute
+from .._patches import replace_attribute
 
 _WIDGET_CONTROL = "jupyter.widget.control"
 

@@ -56,12 +56,14 @@ def clean(place: Options) -> str:
 
 
 def load(path: Path, namespace: dict[str, Any]) -> str:
+    from .._frameworks.protocol import describe_objects
     from .._run import checkpoint, loading
     from .._state.marks import Marks
     from .._state.report import Report
 
     if not path.exists():
         raise CheckpointError(f"There is no {_text.path(path)}. `%train list` shows the checkpoints on disk.")
+    describe_objects()
     found, marks, report = checkpoint.at_path(path, print), Marks(namespace), Report()
     survey = marks.survey({name: namespace[name] for name in loading.names_in(found.moment) if name in namespace})
     try:

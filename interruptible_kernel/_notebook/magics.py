@@ -30,6 +30,7 @@ _CELL_FLAGS = {
     "--dir": "PATH",
     "--track": "loss,acc",
     "--exclude": "cache,logits",
+    "--skip-frozen": "",
     "--stall": "2m",
 }
 _VERB_FLAGS: dict[str, dict[str, str]] = {
@@ -79,6 +80,7 @@ class TrainMagics(Magics):
         --dir PATH      where runs are kept (train_runs)
         --track a,b     variables to chart
         --exclude a,b   variables to leave out of checkpoints
+        --skip-frozen   leave frozen weights out too; the set-up has to load them
         --stall T       report when no step ends for T, or off
         """
         given = arguments.parse(arguments.split(line), "%%train", _CELL_FLAGS)
@@ -128,6 +130,7 @@ class TrainMagics(Magics):
             self._place(given),
             resume="--resume" in flags,
             source=source,
+            skips_frozen="--skip-frozen" in flags,
             every=run_options.parse_every(every) if every else Options.every,
             stall=run_options.parse_stall(stall) if (stall := flags.get("--stall", self.stall)) else None,
             keep=run_options.parse_count("--keep", flags.get("--keep", str(self.keep)), 1),

@@ -65,6 +65,7 @@ class Notebook:
         return name if os.path.isabs(name) or not name else os.path.abspath(os.path.basename(name))
 
     def start(self, cell: Cell, options: Options, *, continues: bool = False) -> Run:
+        from .._frameworks.protocol import adapting
         from .._run.session import Session
 
         self._neighbours.stop_watching()
@@ -72,7 +73,7 @@ class Notebook:
         earlier = registry.find(options.name)
         route = Route(self._kernel)
         history = list(self._shell.history_manager.input_hist_parsed) if self._shell.history_manager else []
-        host = Host(self.namespace, history, lambda: self._in_training_thread(route), self._ask)
+        host = Host(self.namespace, history, lambda: self._in_training_thread(route), adapting, self._ask)
         control = Session(cell, options, host, earlier._control.leftovers if earlier else None)
         self.obituaries.deaths.guard()
         self.obituaries.remember_folder(options)

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _text
-from .patches import override
+from .._patches import override
 
 FREE_LINES, FREE_CHARACTERS = 3000, 2_000_000  # shown in full, at any pace
 LINES_A_SECOND, CHARACTERS_A_SECOND = 10, 20_000  # and then
@@ -102,6 +102,11 @@ class Route:
         )
 
 
+def _widgets() -> list[Any]:
+    module = sys.modules["ipywidgets.widgets.widget"]
+    return list((module._instances if hasattr(module, "_instances") else module.Widget.widgets).values())
+
+
 class Router:
     def __init__(self, shell: Any, undo: contextlib.ExitStack) -> None:
         self._local = threading.local()
@@ -170,6 +175,8 @@ class Router:
                 return
             route.flush()
             route.publish("clear_output", {"wait": wait})
-            route.was_cleared = True
+            # Inside an Output widget, as under rich's bars, only that widget is cleared.
+            outputs = sys.modules["ipywidgets"].Output
+            route.was_cleared = not any(isinstance(one, outputs) and one.msg_id for one in _widgets())
 
         return {"publish": publish, "clear_output": clear_output}

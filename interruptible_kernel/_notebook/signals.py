@@ -17,9 +17,9 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from .._patches import replace_attribute
 from .._run import registry
 from .._run.status import State
-from .patches import replace_attribute
 
 _BURST = 2.0  # seconds after a waiting cell's end in which further interrupts are taken to be meant for it
 _SHUTDOWN_TIME = 4.5  # Jupyter kills a kernel 5 s after asking it to shut down

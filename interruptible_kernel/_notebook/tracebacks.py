@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from traceback import clear_frames
+from traceback import clear_frames, walk_tb
 from types import TracebackType
 from typing import Any
 
+from .._patches import replace_attribute
 from .._run import registry
 from .._run.control import Control
-from .patches import replace_attribute
 
 
 class Tracebacks:
@@ -34,6 +34,8 @@ class Tracebacks:
         for link in {error, error.__cause__, error.__context__} if error else ():
             if link:
                 clear_frames(link.__traceback__)
+                for frame, _ in walk_tb(link.__traceback__):
+                    len(frame.f_locals)  # before 3.13 this also empties the frame's copy of its variables
 
     def as_text(self, error: BaseException, traceback: TracebackType | None) -> str:
         """For a run that fails while no cell waits."""

@@ -41,7 +41,10 @@ class Baseline:
         roots = {name: namespace[name] for name in self.names - own if name in namespace}
         found = marks.survey(roots)
         self.marks = found.marks
-        self.survivors = {id(mark.get()) for mark in found.marks if marks.inherited.get(id(mark.get())) is mark}
+        inherited = [mark.get() for mark in found.marks if marks.inherited.get(id(mark.get())) is mark]
+        self.survivors = {
+            id(value) for value in inherited if kinds.kind_of(value) is Kind.MODULE or kinds.is_tunable(value)
+        }
         marks.inherited = {}
         self.initial = settings_among(roots | {name: namespace[name] for name in found.globals - own})
         for name in self.initial.keys() & earlier.left.keys() & earlier.initial.keys() if earlier else ():

@@ -22,4 +22,8 @@ class Host:
     namespace: dict[str, Any]
     history: Sequence[str] = ()  # the cells run before
     in_thread: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    # The frameworks' way in: applied round the run, and gives a function to call between statements.
+    adapting: Callable[[Any], contextlib.AbstractContextManager[Callable[[], None]]] = lambda session: (
+        contextlib.nullcontext(lambda: None)
+    )
     ask: Callable[..., str] = lambda function, *arguments, **keywords: str(function(*arguments, **keywords))

@@ -115,7 +115,9 @@ class Control:
             warnings=tuple(self.warnings),
             wanted=self.wanted,
             is_overdue=self.is_overdue(),
-            error=f"{type(self.error).__name__}: {self.error}" if self.state is State.failed else "",
+            error=f"{type(self.error).__name__}: {self.error}"
+            if self.state is State.failed and not isinstance(self.error, TrainingError)
+            else "",
         )
 
     def is_overdue(self) -> bool:

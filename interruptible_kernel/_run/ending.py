@@ -10,7 +10,6 @@ import torch
 
 from .. import _text
 from .._errors import TrainingError
-from .._health import resources
 from .._source.sites import Site
 from .._state import fingerprint
 from .._state.marks import Mark
@@ -40,13 +39,21 @@ class Ending:
         self._loop_end = None
         with contextlib.suppress(Exception):  # the last checkpoint will report what cannot be captured
             snapshot = self._session.snapshot(lambda capture: capture.of_position(repeat_pass=loop.is_inside))
-            if sum(map(fingerprint.byte_count, snapshot.tensors)) * 2 > resources.memory_bounds()[1]:
+            saver = self._session.saver
+            if not saver.has_room_for(sum(map(fingerprint.byte_count, snapshot.tensors))):
                 return
+            saver.wait()
             snapshot.record["break"] = breaking_at and breaking_at.index
             self._addresses = list(map(_address, snapshot.tensors))
-            tensors = copies.detach(snapshot.tensors, copy_all=True)
+            tensors = saver.staging.copy(snapshot.tensors)()
             self._loop_end = dataclasses.replace(snapshot, tensors=tensors, objects={}, weights=[])
             self._marks = [mark for open_frame in frame.stack() for mark in marks_of(open_frame)]
+
+    def holds_the_staging(self) -> bool:
+        """The copy from the loop's end is of use only until another step is taken."""
+        if self._loop_end and self._loop_end.step != self._session.step:
+            self._loop_end, self._marks = None, []
+        return self._loop_end is not None
 
     def paused(self) -> str:
         session = self._session

@@ -192,7 +192,7 @@ class Journal:
         kept = {
             entry
             for entry in frame.entries[first:]
-            if entry.rerun and (entry.site.is_structural or (entry.built and entry in current) or _is_in_use(entry))
+            if entry.rerun and (_is_structural(entry, frame) or (entry.built and entry in current) or _is_in_use(entry))
         }
         pending = list(kept)
         while pending:
@@ -204,6 +204,11 @@ class Journal:
 
 def marks_of(frame: Frame) -> list[Mark]:
     return [*frame.marks, *(mark for entry in frame.entries for mark in entry.marks)]
+
+
+def _is_structural(entry: Entry, frame: Frame) -> bool:
+    last = entry.site.last if entry.whole else entry.site.index
+    return any(site.is_structural for site in frame.scope.sites[entry.site.index : last + 1])
 
 
 def _is_in_use(entry: Entry) -> bool:

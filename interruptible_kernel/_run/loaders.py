@@ -80,6 +80,11 @@ class Loaders:
             passes[-1].drawn = position(iterator)
         return passes
 
+    def forget_passes(self) -> None:
+        for loader in list(self.passes):
+            loader._iterator = None
+        self.passes.clear()
+
     def workers(self) -> list[Any]:
         return [worker for iterator in list(self.iterators) for worker in workers_of(iterator)]
 
@@ -221,4 +226,8 @@ class _Carrier:
 
 class _IgnoreInterrupts:
     def __reduce__(self) -> tuple[Any, ...]:
-        return signal.signal, (signal.SIGINT, signal.SIG_IGN)
+        return _ignore_interrupts, ()
+
+
+def _ignore_interrupts() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)

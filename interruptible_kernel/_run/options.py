@@ -38,6 +38,7 @@ class Options:
     keep: int = 2
     track: tuple[str, ...] = ()
     exclude: frozenset[str] = frozenset()
+    skips_frozen: bool = False
     stall: float | None = None
 
     @property

@@ -7,7 +7,6 @@ its place. At the innermost loop everything is restored, the random state last, 
 
 from __future__ import annotations
 
-import ast
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -66,9 +65,11 @@ class Replay:
         self.revival.restore_fixtures(cell)
         self._shield.raise_(self._marks.namespace)
         self.revival.prepare_workers()
+        self._tracer.temporary.earlier = self.revival.temporary_folders()
 
     def close(self) -> None:
         self._shield.lower()
+        self._tracer.temporary.refill()
 
     def at(self, frame: Frame, site: Site) -> bool:
         if self._tracer.unwinding:
@@ -174,7 +175,7 @@ class Replay:
         if loop.is_inside:
             self.lose_the_way(frame)
         if not saved["inside"]:
-            self._arrive(frame, loop, saved)
+            self.arrive(frame, loop, saved)
             return None
         self._catch_up(loop, saved)
         self._has_item = loop.is_inside = True
@@ -244,10 +245,9 @@ class Replay:
 
     def _is_done_already(self, frame: Frame, line: Line) -> bool:
         """In the kernel that ran it, a statement such as `opt.add_param_group(...)` has had its effect."""
-        if not line.site.is_structural:
-            return False
-        owner = ast.unparse(line.site.node.value.func).partition(".")[0].partition("[")[0]  # type: ignore[attr-defined]
-        return id(kinds.unwrapped(frame.visible().get(owner))) in self._baseline.survivors
+        variables = frame.visible()
+        read = (id(kinds.unwrapped(variables[name])) for name in line.site.reads if name in variables)
+        return line.site.is_structural and not self._baseline.survivors.isdisjoint(read)
 
     def _reads_an_edit(self, frame: Frame, entry: Entry) -> bool:
         cell, variables = frame.stack()[0], frame.visible()
@@ -284,7 +284,7 @@ class Replay:
         if loop.draws is None:
             return
         loop.draws.follow(self.revival.trail(saved["draws"]))
-        loop.draws.catch_up(saved["passes"] - saved["inside"])
+        loop.draws.catch_up(saved["draws"]["count"] - saved["inside"])
         if saved["inside"]:
             try:
                 self._tracer.put(loop.draws.draw())
@@ -296,7 +296,7 @@ class Replay:
         if loop.draws.differs:
             self.report.reasons.append(f"`{clip(loop.site.text)}` gives other data than it did")
 
-    def _arrive(self, frame: Frame, loop: Loop, saved: dict[str, Any]) -> None:
+    def arrive(self, frame: Frame, loop: Loop, saved: dict[str, Any]) -> None:
         frames, record = frame.stack(), self.revival.moment.record
         self.revival.restorer.pending = set()
         self._guarded(lambda: self.revival.check_fit(frames))

@@ -89,7 +89,7 @@ class Resume:
 
     def _refuse(self, error: Exception, found: Checkpoint) -> None:
         path = _text.argument(_text.path(found.path))
-        advice = f"`%train load {path}` loads what it can without training; plain `%%train` starts afresh."
+        advice = f"`%train load {path}` loads the state into objects that fit it, without training; plain `%%train` starts afresh."
         if isinstance(error, ResumeRefused):
             raise ResumeRefused(f"Cannot resume. {error}\nNothing was changed. {advice}") from None
         if not isinstance(error, TrainingError):

@@ -105,6 +105,9 @@ class Revival:
             if (mark := self._marks.at(origin)) and getattr(mark.get(), "persistent_workers", False):
                 chance.prepare_workers(mark.get(), origin)
 
+    def temporary_folders(self) -> Any:
+        return self._decoder.decode(self.moment.record["temporary"])
+
     def undo(self) -> None:
         for step in self._undo:
             step()

@@ -7,8 +7,10 @@ import functools
 import hashlib
 import math
 import os
+import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +19,9 @@ import torch
 from .. import _text
 from .._errors import CheckpointError
 from .._health import resources
-from .._store import copies, file
+from .._store import file
 from .._store.attempts import METRICS, Attempt, RunFolder
+from .._store.staging import Staging
 from .control import Control
 from .metrics import Metrics
 from .options import DEFAULT_FOLDER, Options
@@ -33,6 +36,7 @@ class Saver:
         self.cell = hashlib.sha256(cell.encode()).hexdigest()[:16]
         self.folder = _acquire(control.options)
         self.attempt: Attempt | None = None
+        self.staging = Staging()
         self.due_step = math.inf
         self.due_time = math.inf
         self._control, self._metrics = control, metrics
@@ -71,6 +75,10 @@ class Saver:
             )
         return is_free
 
+    def has_room_for(self, size: int) -> bool:
+        """A copy of the state must not be what fills the memory."""
+        return size <= self.staging.size or 2 * size < resources.memory_bounds()[1] + self.staging.size
+
     def wait(self) -> None:
         if self._writer:
             self._writer.join()
@@ -79,19 +87,13 @@ class Saver:
         """On failure `control.save_error` says why."""
         self.wait()
         self._describe(snapshot)
-        size = sum(tensor.numel() * tensor.element_size() for tensor in snapshot.tensors)
-        in_background = (
-            in_background and 2 * size < resources.memory_bounds()[1]
-        )  # a copy must not be what fills memory
-        tensors = {"objects": snapshot.objects, "tensors": snapshot.tensors, "weights": snapshot.weights, "more": more}
-        tensors = copies.detach(tensors, copy_all=in_background)
-        snapshot = dataclasses.replace(
-            snapshot, objects=tensors["objects"], tensors=tensors["tensors"], weights=tensors["weights"]
-        )
-        write = functools.partial(self._write, snapshot, tensors["more"] or {})
-        if not in_background:
-            write()
+        tensors = {"objects": snapshot.objects, "tensors": snapshot.tensors, "weights": snapshot.weights}
+        if not (
+            in_background and self.has_room_for(sum(tensor.numel() * tensor.itemsize for tensor in snapshot.tensors))
+        ):
+            self._write(snapshot, lambda: tensors, more or {})
             return
+        write = functools.partial(self._write, snapshot, self.staging.copy(tensors), {})
         self._has_waited = False
         self._writer = threading.Thread(target=write, name="train-checkpoint", daemon=True)
         self._writer.start()
@@ -111,11 +113,13 @@ class Saver:
             self._metrics.detach_file()
             self.attempt.delete()
         self.folder.release()
+        self.staging.release()
 
-    def _write(self, snapshot: Snapshot, more: dict[str, Any]) -> None:
+    def _write(self, snapshot: Snapshot, tensors: Callable[[], dict[str, Any]], more: dict[str, Any]) -> None:
         control, attempt = self._control, self.attempt
         assert attempt
         try:
+            snapshot = dataclasses.replace(snapshot, **tensors())
             contents = snapshot.contents() | more
             path = attempt.add(
                 snapshot.step,
@@ -149,6 +153,15 @@ class Saver:
             self._told.add("")
             objects = _text.names(snapshot.objects) + ", " if snapshot.objects else ""
             tell(f"Checkpoints hold {objects}the random state and {len(snapshot.variables)} other variables.")
+            if snapshot.frozen and not self._control.options.skips_frozen:
+                tell(
+                    f"{_text.size(snapshot.frozen)} of each checkpoint is frozen weights. If your set-up loads them, `--skip-frozen` leaves them out."
+                )
+            if snapshot.unmatched:
+                tell(
+                    f"`--exclude` names {_text.names(sorted(snapshot.unmatched))}, and there is no such variable.",
+                    is_warning=True,
+                )
         for name in snapshot.large.keys() - self._told:
             tell(
                 f"`{name}` adds {_text.size(snapshot.large[name])} to each checkpoint. If a resume can do without it: `--exclude {name}`."
@@ -175,5 +188,10 @@ def _acquire(options: Options) -> RunFolder:
 def _is_finite(weights: torch.Tensor) -> bool:
     if weights.layout is not torch.strided or weights.element_size() < 2 or not weights.numel():
         return True
+    if weights.dtype is torch.float32 and weights.is_cpu and "numpy" in sys.modules:
+        # One pass, on this thread alone: torch would start a pool beside the one that trains.
+        with sys.modules["numpy"].errstate(all="ignore"):
+            if math.isfinite(weights.numpy().sum()):
+                return True
     low, high = torch.aminmax(weights.abs() if weights.is_complex() else weights)
     return math.isfinite(low) and math.isfinite(high)

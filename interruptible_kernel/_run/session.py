@@ -25,7 +25,7 @@ from .._health import stacks
 from .._source import liveness
 from .._source.rewrite import Rewriter
 from .._source.sites import Scope, Site
-from .._state import kinds
+from .._state import fingerprint, kinds
 from .._state.marks import Marks
 from .._store.attempts import OUTPUT
 from . import loaders, registry, thread
@@ -63,11 +63,11 @@ class Session(Control):
         self.cell, self.host, self.leftovers = cell, host, earlier
         self.scope = Scope("<cell>", cell.tree.body, cell.tree)
         self.figures, self.clock, self.progress = Metrics(), Clock(), Progress()
-        self.marks = Marks(host.namespace, options.exclude)
+        self.marks = Marks(host.namespace, options.exclude, skips_frozen=options.skips_frozen)
         self.tracer = Tracer(self.scope, self.marks, self)
         self.saver = Saver(self, self.figures, ast.dump(cell.tree))
         self.thread = threading.Thread(name=f"train-{options.name}", daemon=True, target=self._main)
-        self._tracking = Tracking(self.figures, self.marks, options.track)
+        self.tracking = Tracking(self.figures, self.marks, options.track)
         self._ending, self.supervisor = Ending(self), Supervisor(self)
         self._settings, self._context = thread.torch_settings(), contextvars.copy_context()
         self._can_abort, self.is_torn = True, False
@@ -143,16 +143,22 @@ class Session(Control):
 
     def step_done(self, frame: Frame, loop: Loop) -> None:
         tracer = self.tracer
+        loss, tracer.loss = tracer.loss, None
+        tracer.wants_loss = self.tracking.after_step(frame, loop, tracer.journal.steps, loss)
+        self.note_step(frame, loop)
+
+    def note_step(self, frame: Frame, loop: Loop) -> None:
+        step = self.tracer.journal.steps
+        if self.progress.step_loop is None:
+            self._prepare_to_save(frame)
         self.progress.step_loop = loop
-        step, loss, tracer.loss = tracer.journal.steps, tracer.loss, None
-        tracer.wants_loss = self._tracking.after_step(frame, loop, step, loss)
         if recorder := self.supervisor.recorder:
             recorder.step[0] = step
         if step >= self.saver.due_step:
             self.attention = True
 
     def pass_done(self, frame: Frame, loop: Loop) -> None:
-        self._tracking.after_pass(frame, loop, self.step)
+        self.tracking.after_pass(frame, loop, self.step)
 
     def safe_point(self, frame: Frame, loop: Loop) -> None:
         if self.tracer.unwinding:
@@ -166,7 +172,7 @@ class Session(Control):
             self._save_now()
         elif self.save_error is None and self.saver.is_due(self.step) and self.saver.is_free():
             started = time.monotonic()
-            self._save(lambda: self.saver.save(self.snapshot(), in_background=True))
+            self._save(lambda: self.saver.save(self.snapshot(), in_background=not self._ending.holds_the_staging()))
             self.saver.schedule(self.step, time.monotonic() - started)
         if self.wanted == "pause" or (self.save_error and not self.is_forced):
             self._hold(frame)
@@ -226,6 +232,21 @@ class Session(Control):
             **{"waiting_share": progress.waiting_share, "elapsed": self.clock.elapsed, "curves": self.figures.curves()},
             **{"saved_at": tuple(self.figures.saved_at), "resumed_at": tuple(self.figures.resumed_at)},
         )
+
+    def _prepare_to_save(self, frame: Frame) -> None:
+        """After the first step the optimizer has its state, so the memory for a copy can be made ready."""
+        if self.options.every.steps or self.options.every.seconds:
+            tensors = [
+                value for value, kind, _ in self.marks.reachable(self._roots(frame)) if kind is kinds.Kind.TENSOR
+            ]
+            state = [
+                t
+                for t in tensors
+                if not kinds.is_lazy(t) and t.is_leaf and not getattr(self.marks.of(t), "is_input", False)
+            ]
+            size = sum(fingerprint.byte_count(tensor) * (1 + (tensor.grad is not None)) for tensor in state)
+            if self.saver.has_room_for(size):
+                self.saver.staging.reserve(size)
 
     def _is_safe(self, frame: Frame, loop: Loop) -> bool:
         tracer = self.tracer
@@ -288,11 +309,14 @@ class Session(Control):
             self.saver.schedule(self.step, 0.0)
 
     def _new_hold(self, frame: Frame) -> Hold:
+        return Hold(self._roots(frame), self._own_names(), self.marks, self.tracer.chance)
+
+    def _roots(self, frame: Frame) -> dict[str, Any]:
         namespace = self.marks.namespace
         roots = {name: namespace[name] for name in self.variables_in_use() if name in namespace}
         for depth, open_frame in enumerate(frame.stack()[1:]):
             roots |= {f"{depth} {name}": value for name, value in open_frame.variables().items()}
-        return Hold(roots, self._own_names(), self.marks, self.tracer.chance)
+        return roots
 
     def _own_names(self) -> frozenset[str]:
         return self.scope.loop_binds | self.baseline.assigned_by_functions
@@ -335,6 +359,10 @@ class Session(Control):
         self._settings()
         thread.ignore_interrupts_here()
         registry.current.session = self
+        with self.host.adapting(self) as self.tracer.between_statements, thread.allowing_signal_handlers():
+            self._run_the_cell()
+
+    def _run_the_cell(self) -> None:
         resume = Resume(self)
         self.baseline = Baseline(self.scope, self.marks, self.leftovers if resume.find() else None)
         self._protect_earlier_workers()
@@ -344,7 +372,8 @@ class Session(Control):
             if not self.tracer.roles.cell_effects.loops:
                 self.tell(
                     "No loop can be seen in this cell or in your functions that it calls, so there may be nowhere safe "
-                    "to pause. An interrupt ends the cell as usual, and a checkpoint is written when it finishes.",
+                    "to pause. If a library trains from a DataLoader, the run can still stop between its batches. Otherwise "
+                    "an interrupt ends the cell as usual, and a checkpoint is written when it finishes.",
                     is_warning=True,
                 )
             result = eval(code, self.marks.namespace)
@@ -353,8 +382,8 @@ class Session(Control):
         self._ending.was_restored = resume.has_only_restored
         self.value = self.tracer.frame.value if self.cell.shows_value else None
         self.settings_after = thread.torch_settings()
-        if self._tracking.unseen:
-            self.tell(f"`--track` never saw a number in {_text.names(sorted(self._tracking.unseen))}.", is_warning=True)
+        if self.tracking.unseen:
+            self.tell(f"`--track` never saw a number in {_text.names(sorted(self.tracking.unseen))}.", is_warning=True)
 
     def _protect_earlier_workers(self) -> None:
         values = [*self.marks.namespace.values(), *(mark.get() for mark in self.baseline.marks)]
@@ -377,7 +406,7 @@ class Session(Control):
             tracer.chance.loaders.end_workers(spared, at_once=state is State.failed)
         self.supervisor.close()
         self.saver.close()
-        self._tracking.release()
+        self.tracking.release()
         self.progress.release()
         tracer.release()
         if state is State.stopped and (self.checkpoint.size if self.checkpoint else 0) > _WORTH_COLLECTING:

@@ -20,6 +20,7 @@ from .._state.randomness import States
 from . import loaders
 from .baseline import Baseline
 from .draws import Draws
+from .fits import FitFrame
 from .frames import UNBOUND, Entry, Frame, Loop, Role, Seen
 from .tracer import Tracer
 
@@ -39,6 +40,8 @@ class Snapshot:
     weights: list[torch.Tensor]
     variables: list[str]
     large: dict[str, int]
+    unmatched: set[str]  # names given to --exclude that no variable has
+    frozen: int  # bytes of frozen weights, if they dwarf the rest
 
     def contents(self) -> dict[str, Any]:
         return {
@@ -58,6 +61,7 @@ class Capture:
     def __init__(self, tracer: Tracer, marks: Marks, baseline: Baseline) -> None:
         self._tracer, self._marks, self._baseline = tracer, marks, baseline
         self._encoder = Encoder(marks, self._describe_iterator)
+        self.unmatched = set(marks.excluded) - baseline.names
         self._saved: dict[str, Any] = {}
         self.undrawn: Draws | None = None  # whose latest draw failed, and is to be made again
 
@@ -67,6 +71,8 @@ class Capture:
         for frame, record in zip(frames, records, strict=True):
             variables = frame.visible()
             record["entries"] = [self._entry(entry, frame, variables) for entry in frame.entries]
+            if isinstance(frame, FitFrame):
+                record |= {"note": dict(frame.note), "opened": self._states(frame.opened)}
             record["loops"] = [self._loop(loop, repeat_pass and loop is frames[-1].loops[-1]) for loop in frame.loops]
         return self._finish(records)
 
@@ -78,6 +84,7 @@ class Capture:
         owned = [frame.variables() for frame in frames[1:]]
         for variables in (namespace, *owned):
             for name in excluded & variables.keys():
+                self.unmatched.discard(name)
                 if kinds.kind_of(variables[name]) is not Kind.SCALAR:
                     encoder.excluded.add(id(kinds.unwrapped(variables[name])))
                 if self._baseline.has_changed(name, variables[name]):
@@ -184,7 +191,7 @@ class Capture:
             **{"site": loop.site.index, "role": loop.role.value, "passes": passes, "pass": loop.pass_id},
             **{"inside": loop.is_inside and not repeat_pass, "work": loop.work, "pass_work": loop.pass_work},
             "first_call": loop.first_call,
-            "draws": loop.draws and self._trail(loop.draws, passes),
+            "draws": loop.draws and self._trail(loop.draws, loop.draws.count - repeat_pass),
             "kept": self._encoder.variable(f"the comprehension on line {loop.site.line}", kept),
         }
 
@@ -231,13 +238,26 @@ class Capture:
         }
         record |= {"workers": self._workers(), "initial": self._baseline.initial, "machine": machine()}
         record |= {"step": journal.steps, "work": journal.work, "serial": next(journal.serials), "nodes": encoder.nodes}
+        record["temporary"] = encoder.variable("a temporary folder", self._tracer.temporary.contents(encoder.problems))
         record["problems"] = list(dict.fromkeys(encoder.problems))
         record["obstacles"] = list(dict.fromkeys(self._tracer.unrepeatable))
-        objects = portable.state_dicts(self._saved, encoder.weights)
+        objects = portable.state_dicts(self._saved, encoder.weights, encoder.skipped)
         others = [name for name, value in self._saved.items() if name not in objects and _is_bookkeeping(value)]
         limit = max(_NAMED_FROM, encoder.weight_bytes // 4)
+        frozen = encoder.frozen_bytes if encoder.frozen_bytes > max(50 * _NAMED_FROM, 0.8 * encoder.weight_bytes) else 0
         large = {name: size for name, size in encoder.sizes.most_common(3) if size > limit}
-        return Snapshot(journal.steps, record, encoder.tensors, encoder.blob, objects, encoder.weights, others, large)
+        return Snapshot(
+            journal.steps,
+            record,
+            encoder.tensors,
+            encoder.blob,
+            objects,
+            encoder.weights,
+            others,
+            large,
+            self.unmatched,
+            frozen,
+        )
 
 
 def _is_stateful(value: object) -> bool:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import signal
 import sys
 import threading
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
 from .._owner import is_our_file
+from .._patches import replace_attribute
 
 
 def torch_settings() -> Callable[[], None]:
@@ -42,6 +45,23 @@ def ignore_interrupts_here() -> None:
     """Loader workers inherit this thread's signal mask, whether forked or spawned."""
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+
+
+@contextlib.contextmanager
+def allowing_signal_handlers() -> Iterator[None]:
+    """Only the main thread may install one. The run has its own for those signals, so the call is accepted and dropped."""
+    install, training = signal.signal, threading.current_thread()
+
+    def maybe_install(number: int, handler: Any) -> Any:
+        is_forked = threading.main_thread() is training
+        return (
+            signal.getsignal(number)
+            if threading.current_thread() is training and not is_forked
+            else install(number, handler)
+        )
+
+    with replace_attribute(signal, "signal", maybe_install):
+        yield
 
 
 def raise_in(thread: threading.Thread, error: type[BaseException]) -> None:

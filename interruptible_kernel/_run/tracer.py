@@ -12,9 +12,10 @@ import functools
 import getpass
 import itertools
 import sys
+import tempfile
 import time
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -27,6 +28,7 @@ from .draws import Draws, NamedIterators, length_of
 from .frames import Call, Frame, Loop, Role
 from .journal import Journal
 from .roles import Roles
+from .temporary import TemporaryFolders
 
 if TYPE_CHECKING:
     from .replay import Replay
@@ -59,6 +61,7 @@ class Tracer:
         self.iterators = NamedIterators(self.chance)
         self.iterators.on_error = self._next_failed
         self.journal = Journal(marks, self.chance, self.iterators)
+        self.temporary = TemporaryFolders()
         self.roles = Roles(cell, marks.namespace)
         self.frame = Frame(cell, None, None)
         self.step: Loop | None = None  # the open training loop, and its frame
@@ -73,6 +76,7 @@ class Tracer:
         self.waited = 0.0
         self.unrepeatable: list[str] = []
         self.leaf_sites: set[Site] = set()  # loops over batches, whose variables may be scratch
+        self.between_statements: Callable[[], None] = lambda: None
         self._listener = listener
         self._twins = Twins(self, listener.missing_source)
         self._item: Any = None
@@ -83,7 +87,7 @@ class Tracer:
         self.iterators = NamedIterators(self.chance)
         self.journal.iterators = self.iterators
         self.step = self.step_frame = self.replay = self.loss = self._item = None
-        self._finished = {}
+        self._finished, self.between_statements = {}, lambda: None
 
     # Statements
 
@@ -96,6 +100,7 @@ class Tracer:
             frame.python = sys._getframe(1)
         while frame.loops and frame.loops[-1].site.comprehension:  # left by an exception, or by any()
             self._close(frame)
+        self.between_statements()
         if self.replay:
             return self.replay.at(frame, site)
         self.journal.end(frame)
@@ -149,6 +154,8 @@ class Tracer:
             elif callee == builtins.input or callee == getpass.getpass:
                 return self._stand_in(callee)
         if issubclass(cls, type):
+            if callee is tempfile.TemporaryDirectory and self.frame.entry:
+                return functools.partial(self.temporary.make, self.frame.entry.serial)
             trains = not self.frame.quick and self.roles.of_callable(callee).trains
             return self._twins.constructor(callee) if trains else callee
         if self.frame.quick and not self._is_worth_entering(callee):
@@ -160,7 +167,14 @@ class Tracer:
         self.journal.work += 1
         if self.wants_loss and isinstance(loss := getattr(callee, "__self__", None), torch.Tensor):
             self.loss = loss.detach()
+        elif self.wants_loss and type(callee) is _METHOD:
+            return functools.partial(self._backward_through, self.call(callee))
         return callee
+
+    def _backward_through(self, backward: Any, *arguments: Any, **keywords: Any) -> Any:
+        """As in `accelerator.backward(loss)`."""
+        self.loss = arguments[0].detach() if arguments and isinstance(arguments[0], torch.Tensor) else None
+        return backward(*arguments, **keywords)
 
     def counted(self, value: Any) -> Any:
         return self.iterators.counted(value) if hasattr(type(value), "__next__") else value
@@ -169,7 +183,11 @@ class Tracer:
         caller = self.frame
         if self.replay and self.replay.has_result(caller, scope):
             return True
-        frame = self.frame = Frame(scope, sys._getframe(1), caller)
+        self.push(Frame(scope, sys._getframe(1), caller))
+        return False
+
+    def push(self, frame: Frame) -> None:
+        caller, self.frame = self.frame, frame
         frame.work = self.journal.work
         if self.replay:
             self.replay.enter(frame)
@@ -178,7 +196,6 @@ class Tracer:
         else:
             self._open_entries(caller)
             self.journal.enter(frame, next(self.journal.serials))
-        return False
 
     def recorded(self) -> Any:
         assert self.frame.entry
@@ -188,6 +205,9 @@ class Tracer:
         frame = self.frame
         while frame.python is not sys._getframe(1) and frame.caller:  # only after a forced stop
             frame = frame.caller
+        self.pop(frame)
+
+    def pop(self, frame: Frame) -> None:
         while frame.loops:
             self._close(frame)
         assert frame.caller
@@ -326,6 +346,18 @@ class Tracer:
         while frame.loops and site.holds(frame.loops[-1].site):
             self._close(frame)
 
+    def count_step(self) -> None:
+        self.journal.steps += 1
+        self.journal.work += 1
+
+    def promote_open_loops(self) -> None:
+        """A training loop has turned up inside them."""
+        self.step = self.step_frame = None
+        for frame in self.frame.stack():
+            frame.quick = False
+            for loop in frame.loops:
+                loop.role = _OUTER if loop.role is not _INNER else _INNER
+
     def begin_pass(self, frame: Frame, loop: Loop) -> None:
         loop.passes += 1
         loop.is_inside = True
@@ -348,16 +380,11 @@ class Tracer:
         elif (frame.loops and frame.loops[-1].role is _INNER) or not self.roles.needs_a_look(loop.site, frame, step):
             return False
         self.roles.classify(loop, frame, source, step)
-        if step and self.roles.outranks(loop, step):
-            self.step = self.step_frame = None
-        elif step:
+        if step and not self.roles.outranks(loop, step):
             evaluates = loop.role is _SIDE and (loop.over_loader or not torch.is_grad_enabled())
             loop.role = _SIDE if evaluates and self._is_between_steps() else _INNER
         if loop.role in (_STEP, _OUTER):
-            for outer_frame in frame.stack():
-                outer_frame.quick = False
-                for outer in outer_frame.loops:
-                    outer.role = _OUTER if outer.role is not _INNER else _INNER
+            self.promote_open_loops()
         return loop.role is not _INNER
 
     def _draw(self, frame: Frame, loop: Loop) -> bool:
@@ -404,8 +431,7 @@ class Tracer:
         elif loop.role is _STEP and not (
             loop.may_evaluate and loop.over_loader and self.backwards == loop.pass_backwards
         ):
-            self.journal.steps += 1
-            self.journal.work += 1
+            self.count_step()
             self._listener.step_done(frame, loop)
 
     def _exhausted(self, frame: Frame, loop: Loop) -> None:

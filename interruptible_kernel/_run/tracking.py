@@ -74,6 +74,13 @@ class Tracking:
         if not self._chosen:
             self._read_histories(frame, loop, variables, step, always + sometimes)
 
+    def add(self, step: int, figures: Mapping[str, Any]) -> None:
+        """A framework's own."""
+        for name, value in figures.items():
+            if (not self._chosen or name in self._chosen) and (figure := as_figure(value)) is not None:
+                self._queue.append((step, name, figure))
+                self.unseen.discard(name)
+
     def release(self) -> None:
         self._loop = self._optimizer = None
         self._latest = {}

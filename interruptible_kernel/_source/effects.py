@@ -11,6 +11,7 @@ import contextlib
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -23,6 +24,9 @@ _UNKNOWN = object()
 _BACKWARD = {"backward", "manual_backward", "grad", "grad_and_value"}
 _NOT_AN_OPTIMIZER = re.compile(r"sched|sch$|lr|env|bar|prof|warm|stop|ema|anneal|decay|sim|game", re.I)
 _PARTS_OF_A_MODEL = re.compile(r"param|layers|modules|children|buffers|state_dict|optimi[sz]ers|\bopts\b|grads|weights")
+_FITS = re.compile(r"fit|fit_\w*(cycle|cos|sgdr)|fine_tune|lr_find")
+_FRAMEWORK_NAMES = ("fastai", "keras", "lightning", "pytorch_lightning", "transformers")
+_FRAMEWORKS = re.compile(rf"\b({'|'.join(_FRAMEWORK_NAMES)})\b")
 _EVALUATION = {"no_grad", "inference_mode", "eval", "set_grad_enabled"}
 _NEEDS_WATCHING = {"next", "iter", "islice", "input", "getpass"}
 
@@ -80,6 +84,10 @@ class Reader:
         self._namespace = namespace
         self._cell = cell
         self._is_optimizer = is_optimizer
+        imports = [ast.unparse(node) for node in ast.walk(cell) if isinstance(node, ast.Import | ast.ImportFrom)]
+        self._may_use_a_framework = any(map(_FRAMEWORKS.search, imports)) or any(
+            name in sys.modules for name in _FRAMEWORK_NAMES
+        )
         self._open: set[ast.AST] = set()
         self._definitions: dict[ast.AST, Effects] = {}
 
@@ -143,8 +151,20 @@ class Reader:
                 for closure in [*node.args, *(keyword.value for keyword in node.keywords)]:
                     effects.backward |= self._by_name(closure, names, module).backward
                 return effects
+        if isinstance(node.func, ast.Attribute) and self._is_a_fit(name, node.func.value, names):
+            effects.loops.append(Effects(backward=True, update=True))
         effects.add(self._by_name(node.func, names, module) if callee is _UNKNOWN else self._callable(callee))
         return effects
+
+    def _is_a_fit(self, method: str, receiver: ast.expr, names: Mapping[str, object]) -> bool:
+        """A call of a framework's training loop."""
+        if not (_FITS.fullmatch(method) or method == "train") or not self._may_use_a_framework:
+            return False
+        owner = _look_up(receiver, names)
+        owner = owner if hasattr(type(owner), method) else _UNKNOWN  # the name is yet to be rebound
+        is_trainer = "trainer" in (ast.unparse(receiver) if owner is _UNKNOWN else type(owner).__name__).lower()
+        is_theirs = owner is _UNKNOWN or any(_FRAMEWORKS.match(str(base.__module__)) for base in type(owner).__mro__)
+        return is_theirs and (is_trainer or method != "train")
 
     def _by_name(self, node: ast.expr, names: Mapping[str, object], module: ast.Module) -> Effects:
         """For a callee that does not exist yet: whatever the user has defined under that name."""

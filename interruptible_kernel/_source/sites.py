@@ -21,7 +21,9 @@ _OUTPUT = re.compile(
     r"|unlink|rmtree|rmdir|rename|copyfile|copytree|touch|truncate|input"
 )
 _OUTPUT_OWNERS = {"plt", "sns", "shutil", "subprocess", "requests"}
-_STRUCTURAL = re.compile(r"add_param_group|add_module|register_\w+|remove_parametrizations")
+_STRUCTURAL = re.compile(
+    r"add_param_group|add_module|register_\w+|remove_parametrizations|(remove_)?(weight|spectral)_norm"
+)
 
 
 @dataclass(eq=False, repr=False)
@@ -135,8 +137,13 @@ class Site:
     @cached_property
     def is_structural(self) -> bool:
         """A call that changes what an object is made of, which restoring its values cannot redo."""
-        value = getattr(self.node, "value", None)
-        return isinstance(value, ast.Call) and bool(_STRUCTURAL.fullmatch(last_name(value.func)))
+        return any(
+            (last_name(call.func) == "remove" and not call.args)
+            or "prune." in dotted(call.func)
+            or _STRUCTURAL.fullmatch(last_name(call.func))
+            for call in walk_scope(self.header)
+            if isinstance(call, ast.Call) and (self.kind == "Expr" or "hook" in last_name(call.func))
+        )
 
 
 @dataclass(eq=False, repr=False)

@@ -33,6 +33,8 @@ class Encoder:
         self.sizes: collections.Counter[str] = collections.Counter()  # bytes by variable, weights left out
         self.weight_bytes = 0
         self.weights: list[torch.Tensor] = []
+        self.skipped: list[object] = []  # inputs
+        self.frozen_bytes = 0
         self.untracked_iterators: set[str] = set()
         self.own_objects: set[int] = set()  # `self` of an open method, saved whole whatever its state_dict() says
         self.excluded: set[int] = set()
@@ -98,10 +100,11 @@ class Encoder:
 
     def _as_unchanged(self, node: Node, mark: Mark) -> bool:
         """Describe an input in place of storing it."""
-        if not mark.is_unchanged() or (order := mark.order()) is None:
+        if getattr(mark.get(), "requires_grad", False) or not mark.is_unchanged() or (order := mark.order()) is None:
             return False
         if mark.is_input and all(source.is_unchanged() for source in mark.sources):
             node.update(kind="input", digest=mark.digest, order=self._child("order", order) if order else None)
+            self.skipped.append(mark.get())
             return True
         node["unchanged"] = True
         return False
@@ -152,8 +155,12 @@ class Encoder:
             node["device"] = str(tensor.device)
         if mark and mark.shape == tuple(tensor.shape) and learns:
             node["same_shape"] = True
+        if hooks := len(kinds.hooks_of(tensor)):
+            node["hooks"] = hooks
+            self._fields(node, tensor, None)
         if is_parameter:
             node["parameter"] = True
+            self.frozen_bytes += 0 if learns else fingerprint.byte_count(plain)
         if learns:
             node["requires_grad"] = True
             self.weights.append(plain)
@@ -220,6 +227,10 @@ class Encoder:
         node["cls"] = values.name_of(type(value))
         if is_user_class(type(value)):
             node["class"] = self._child("__class__", type(value))
+        if hasattr(type(value), "cache_info") and value.cache_info().currsize:
+            names = getattr(getattr(value.__wrapped__, "__code__", None), "co_names", ())
+            if any(word in name for name in names for word in ("rand", "normal", "uniform")):
+                self.problems.append(f"`{self._path[0]}` has a cache of random values, which cannot be saved")
         self._fields(node, value, mark)
 
     def _fields(self, node: Node, value: Any, mark: Mark | None) -> None:
@@ -243,7 +254,7 @@ class Encoder:
                 node[group] = names
         if module._non_persistent_buffers_set:
             node["volatile"] = sorted(module._non_persistent_buffers_set)
-        if hooks := count_hooks(module):
+        if hooks := len(kinds.hooks_of(module)):
             node["hooks"] = hooks
         if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
             with contextlib.suppress(RuntimeError):  # scripted modules have the method and refuse it
@@ -269,7 +280,9 @@ class Encoder:
         if described is not None:
             node["draws"] = described
         elif len(self._path) == 1 and not is_user_class(type(iterator)):
-            self.untracked_iterators.add(str(self._path[0]))
+            self.skipped: list[object] = []  # inputs
+        self.frozen_bytes = 0
+        self.untracked_iterators.add(str(self._path[0]))
 
     def _file(self, node: Node, file: Any, mark: Mark | None) -> None:
         with contextlib.suppress(OSError, ValueError):
@@ -326,10 +339,6 @@ def plain_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
         return None
     with torch._C.DisableTorchFunctionSubclass():
         return plain.detach()
-
-
-def count_hooks(module: torch.nn.Module) -> int:
-    return len(module._forward_hooks) + len(module._forward_pre_hooks) + len(module._backward_hooks)
 
 
 def _packed(items: Iterable[Any]) -> tuple[str, torch.Tensor] | None:

@@ -7,10 +7,10 @@ import ctypes
 import itertools
 import pickle
 import sys
-import zlib
 from typing import Any
 
 import torch
+from zlib_ng import zlib_ng
 
 from . import kinds, values
 from .kinds import Kind
@@ -38,7 +38,7 @@ def byte_count(value: Any) -> int:
 def pickled_digest(value: object) -> int | None:
     """For an object that can only be watched for change, within this process. None if it cannot be."""
     try:
-        return zlib.crc32(pickle.dumps(value))
+        return zlib_ng.crc32(pickle.dumps(value))
     except Exception:
         return None
 
@@ -70,7 +70,7 @@ class _Digest:
         return self._sum
 
     def _feed(self, data: Any) -> None:
-        self._sum = zlib.crc32(data, self._sum)
+        self._sum = zlib_ng.crc32(data, self._sum)
 
     def _items(self, items: Any, count: int, depth: int) -> None:
         self._feed(b"%d" % count)

@@ -8,6 +8,7 @@ import dis
 import enum
 import functools
 import io
+import itertools
 import random
 import sys
 import types
@@ -18,7 +19,7 @@ import torch
 from torch import nn
 
 from .._owner import is_user_class, is_user_file, is_user_module
-from . import values
+from . import values, views
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 
@@ -43,12 +44,13 @@ class Kind(enum.StrEnum):
     OPAQUE = enum.auto()
 
 
-# What these packages make shows or reports things, and has no say in the result.
+# What these packages make shows or reports things, or (the last line) is only read from.
 _REPORTING = frozenset(
     """IPython PIL _csv _thread _weakref aim bokeh clearml comet_ml concurrent contextlib csv fastprogress
     interruptible_kernel ipykernel ipywidgets livelossplot logging loguru matplotlib mlflow multiprocessing neptune
     plotly psutil queue re rich seaborn tempfile tensorboard tensorboardX threading tqdm traitlets typing wandb
-    weakref zmq""".split()  # noqa: SIM905
+    weakref zmq
+    cv2 datasets h5py lmdb pyarrow sentencepiece tiktoken tokenizers""".split()  # noqa: SIM905
 )
 _REPORTING_IN_TORCH = (
     "torch.utils.tensorboard",
@@ -97,6 +99,8 @@ def _kind_of_class(cls: type) -> Kind:
         return Kind.SCALAR
     if values.has_codec(cls):
         return Kind.VALUE
+    if views.view_of(cls) or (_is_loader_class(cls) and not hasattr(cls, "__next__")):
+        return Kind.INSTANCE
     for base, kind in by_base:
         if issubclass(cls, base):
             return Kind.PROTOCOL if kind is Kind.INSTANCE and _has_own_protocol(cls) else kind
@@ -109,9 +113,22 @@ def _kind_of_class(cls: type) -> Kind:
         return Kind.IGNORED
     if hasattr(cls, "__next__"):
         return Kind.ITERATOR
-    if hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict"):
+    if hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict") and not _has_an_empty_protocol(cls):
         return Kind.PROTOCOL
     return Kind.INSTANCE if cls.__dictoffset__ or _slots(cls) else Kind.OPAQUE
+
+
+def _is_loader_class(cls: type) -> bool:
+    """One with a state_dict() too: its position is brought back by drawing, as any other's."""
+    return any(base.__name__ in ("DataLoader", "DataLoaderAdapter") for base in cls.__mro__)
+
+
+def forget_classes() -> None:
+    _kind_of_class.cache_clear()
+
+
+def _has_an_empty_protocol(cls: Any) -> bool:
+    return getattr(cls.state_dict, "__qualname__", "") in ("Callback.state_dict", "LightningDataModule.state_dict")
 
 
 def _has_own_protocol(cls: type) -> bool:
@@ -138,7 +155,7 @@ def is_dataset(value: object) -> bool:
 
 
 def is_loader(value: object) -> bool:
-    return any(base.__name__ == "DataLoader" for base in type(value).__mro__)
+    return _is_loader_class(type(value))
 
 
 def unwrapped(value: Any) -> Any:
@@ -156,12 +173,17 @@ def parts(value: Any, kind: Kind) -> dict[Any, Any]:
             return dict(dict.items(value))
         case Kind.MODULE:
             own = vars(value)
-            found = {name: part for name, part in own.items() if name not in _MODULE_MACHINERY}
-            for group in _MODULE_PARTS:
-                found.update(own[group].items())
-            return found
+            # Weights first: a plain attribute may share their memory, as under spectral_norm.
+            found = {name: part for group in _MODULE_PARTS for name, part in own[group].items()}
+            found |= {name: part for name, part in own.items() if name not in _MODULE_MACHINERY}
+            return found | _users_hooks(value)
+        case Kind.TENSOR:
+            return _users_hooks(value)
         case Kind.INSTANCE:
-            return attributes(value)
+            if view := views.view_of(type(value)):
+                return view(value)
+            found = attributes(value)
+            return _without_machinery(found) if views.is_from_a_framework(type(value)) else found
         case Kind.PROTOCOL:
             # What its own state_dict() cannot bring back: modes, gradients, and the order of the data.
             return {name: part for name, part in attributes(value).items() if _belongs_to_torch(part)}
@@ -170,6 +192,23 @@ def parts(value: Any, kind: Kind) -> dict[Any, Any]:
         case Kind.CODE:
             return _code_parts(value)
     return {}
+
+
+def hooks_of(value: Any) -> list[Any]:
+    if isinstance(value, torch.Tensor):
+        tables = [value._backward_hooks, value._post_accumulate_grad_hooks]
+    else:
+        tables = [value._forward_hooks, value._forward_pre_hooks, value._backward_hooks]
+    return [hook for table in tables if table for hook in table.values()]
+
+
+def _users_hooks(value: Any) -> dict[str, Any]:
+    """For the state that they keep. A name in angle brackets is never assigned."""
+    return {
+        f"<hook {place}>": hook
+        for place, hook in enumerate(hooks_of(value))
+        if kind_of(hook) is Kind.CODE or is_user_class(type(hook))
+    }
 
 
 def attributes(value: Any) -> dict[str, Any]:
@@ -190,7 +229,9 @@ def attributes(value: Any) -> dict[str, Any]:
 
 def set_part(owner: Any, name: Any, value: object) -> None:
     """Assign without running the owner's `__setattr__`."""
-    if isinstance(owner, dict):
+    if views.view_of(type(owner)):
+        views.assign(owner, name, value)
+    elif isinstance(owner, dict):
         (collections.OrderedDict if isinstance(owner, collections.OrderedDict) else dict).__setitem__(
             owner, name, value
         )
@@ -236,6 +277,12 @@ def _code_parts(value: Any) -> dict[str, Any]:
     found = _data_among(vars(value)) if isinstance(value, type) and is_user_class(value) else {}
     if isinstance(value, types.FunctionType) and is_user_file(value.__code__.co_filename):
         found = _data_among(vars(value))
+        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        found |= {
+            f"<default {place}>": part
+            for place, part in enumerate(defaults)
+            if kind_of(part) not in (Kind.SCALAR, Kind.VALUE)
+        }
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):
                 found[name] = cell.cell_contents
@@ -252,6 +299,22 @@ def _data_among(members: Any) -> dict[str, Any]:
         if not name.startswith(("__", "_abc_"))
         and not hasattr(type(part), "__get__")
         and (kind_of(part) is not Kind.CODE or (type(part) is types.ModuleType and is_user_module(part.__name__)))
+    }
+
+
+def _without_machinery(found: dict[str, Any]) -> dict[str, Any]:
+    def is_state(part: Any, depth: int) -> bool:
+        kind = kind_of(part)
+        if kind in (Kind.SEQUENCE, Kind.MAPPING):
+            return depth > 2 or all(
+                is_state(item, depth + 1) for item in itertools.islice(parts(part, kind).values(), 20)
+            )
+        return kind not in (Kind.CODE, Kind.OPAQUE, Kind.ITERATOR, Kind.IGNORED)
+
+    return {
+        name: part
+        for name, part in found.items()
+        if is_state(part, 0) and name not in ("__stored_args__", "gradient_state", "start_epoch")
     }
 
 

@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from .._owner import is_user_class
-from . import fingerprint, kinds
+from . import fingerprint, kinds, views
 from .kinds import SCALARS, Kind
 
 SMALL = 64 * 1024  # bytes; unchanged data up to this size is stored anyway, in case the set-up drew it by chance
@@ -112,7 +112,10 @@ class Found:
 
 
 class Marks:
-    def __init__(self, namespace: dict[str, Any], excluded: frozenset[str] = frozenset()) -> None:
+    def __init__(
+        self, namespace: dict[str, Any], excluded: frozenset[str] = frozenset(), *, skips_frozen: bool = False
+    ) -> None:
+        self.skips_frozen = skips_frozen
         self.namespace = namespace
         self.excluded = excluded
         self.parameter_shapes: set[tuple[int, ...]] = set()
@@ -207,6 +210,7 @@ class Marks:
             visited[id(value)] = value
             if kind in (Kind.TENSOR, Kind.ARRAY):
                 late.append((value, kind, path))  # a dataset further down may turn out to hold it
+                pending += [(hook, f"{path}.{key}", False, depth + 1) for key, hook in kinds.parts(value, kind).items()]
                 continue
             yield value, kind, path, in_dataset
             if is_bulk(value, kind):
@@ -258,6 +262,9 @@ class Marks:
                 mark.stamp(value)
             elif not (kinds.is_lazy(value) or value.is_nested):
                 mark.shape = tuple(value.shape)
+                if self.skips_frozen and isinstance(value, torch.nn.Parameter) and not value.requires_grad:
+                    mark.is_input = True
+                    mark.stamp(value)
         elif kind is Kind.TABLE or _is_long_text(value) or is_bulk(value, kind):
             first = next(iter(value), None) if kind is Kind.SEQUENCE else None
             mark.is_input = not _is_index(value) and not (torch.is_tensor(first) and self._is_weights(first))
@@ -352,7 +359,7 @@ def is_irreplaceable(value: Any, kind: Kind) -> bool:
             inspect.isfunction(value) and any(kinds.functions_of(value))
         )
     if kind is Kind.INSTANCE:
-        return not can_be_rebuilt(type(value))
+        return not can_be_rebuilt(type(value)) and type(value) is not views.Attributes
     return kind in (Kind.MODULE, Kind.PROTOCOL, Kind.ITERATOR, Kind.OPAQUE, Kind.FILE)
 
 
@@ -361,7 +368,11 @@ def can_be_rebuilt(cls: Any) -> bool:
     if not isinstance(cls, type):
         return False
     from_torch = str(cls.__module__).startswith(("torch.optim", "torch.utils.data.", "torch.nn.", "torch.amp"))
-    is_record = cls.__name__ in ("SimpleNamespace", "Namespace", "TrainOutput")
+    is_record = cls.__name__ in ("SimpleNamespace", "Namespace") or (
+        cls.__name__ in views.RECORDS and views.is_from_a_framework(cls)
+    )
+    if views.view_of(cls) and not is_record:
+        return False
     return from_torch or is_record or issubclass(cls, torch.nn.Module) or is_user_class(cls)
 
 

@@ -15,17 +15,25 @@ from .kinds import SCALARS, Kind
 from .marks import MAX_DEPTH
 
 
-def state_dicts(variables: Mapping[str, Any], weights: list[torch.Tensor]) -> dict[str, Any]:
+def state_dicts(variables: Mapping[str, Any], weights: list[torch.Tensor], skipped: list[object]) -> dict[str, Any]:
     """By variable, or by path for one inside a container or object, in forms that `weights_only` accepts."""
     found, paths = {}, dict(_stateful(variables))
     saved = {weight.data_ptr() for weight in weights if weight.layout is torch.strided}
+    frozen = {value.data_ptr() for value in skipped if isinstance(value, torch.nn.Parameter)}
     for path, value in paths.items():
         if isinstance(value, torch.Tensor):
             if value.layout is torch.strided and value.data_ptr() in saved:
                 found[path] = plain_tensor(value)
             continue
         try:
-            found[path] = _plain(_state_dict(value), 0)
+            state = _state_dict(value)
+            for key in (
+                [key for key, part in state.items() if torch.is_tensor(part) and part.data_ptr() in frozen]
+                if frozen
+                else ()
+            ):
+                del state[key]
+            found[path] = _plain(state, 0)
         except Exception:  # the encoder has reported it
             continue
     return found
@@ -41,14 +49,23 @@ def _stateful(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         if depth and id(value) in met:
             continue
         met.add(id(value))
-        if kind in (Kind.MODULE, Kind.PROTOCOL) or kinds.is_tunable(value):
+        if (
+            isinstance(value, torch.nn.Module)
+            or kinds.is_tunable(value)
+            or (kind is Kind.PROTOCOL and "Progress" not in type(value).__name__)
+        ):
             yield path, value
         elif kind is Kind.TENSOR and value.requires_grad and value.is_leaf:
             yield path, value
         elif kind in (Kind.SEQUENCE, Kind.MAPPING) and depth < 3 and len(value) <= 1000:
             parts = kinds.parts(value, kind).items()
             pending += [(f"{path}[{key!r}]", part, depth + 1) for key, part in parts if type(key) in SCALARS]
-        if kind in (Kind.INSTANCE, Kind.PROTOCOL) and depth < 3 and not kinds.is_tunable(value):
+        if (
+            kind in (Kind.INSTANCE, Kind.PROTOCOL)
+            and depth < 3
+            and not isinstance(value, torch.nn.Module)
+            and not kinds.is_tunable(value)
+        ):
             pending += [(f"{path}.{name}", part, depth + 1) for name, part in kinds.parts(value, kind).items()]
 
 

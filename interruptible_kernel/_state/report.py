@@ -89,12 +89,18 @@ class Report:
             elif same(first, now):
                 continue
             elif overrides or name in was or name == "training" or _SEED.search(name):
-                if overrides and not _BOOKKEEPING.fullmatch(name) and ".defaults" not in path and not same(value, now):
+                if (
+                    overrides
+                    and not _BOOKKEEPING.fullmatch(name)
+                    and ".defaults" not in path
+                    and "._" not in path
+                    and not same(value, now)
+                ):
                     self.override(where, now, value)
             elif name in present:
                 kept[name] = present[name]
                 is_users = isinstance(live, dict) or is_user_class(type(live)) or type(live).__name__.endswith("space")
-                if not name.startswith("_") and (is_users or not isinstance(now, str)):
+                if not name.startswith("_") and "._" not in path and (is_users or not isinstance(now, str)):
                     self.edit(where, first, now, is_length=bool(_LENGTH_OR_LOGGING.search(name)))
         return kept
 

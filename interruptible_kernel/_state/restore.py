@@ -17,8 +17,8 @@ from typing import Any
 
 import torch
 
-from . import kinds, randomness, tensors, values
-from .encode import Node, count_hooks
+from . import kinds, randomness, tensors, values, views
+from .encode import Node
 from .graph import Graph, as_table
 from .kinds import Kind
 from .marks import Mark, Marks, can_be_rebuilt, maker
@@ -85,7 +85,12 @@ class Restorer:
     def _can_wait(self, node: Node, partner: Any) -> bool:
         if partner is MISSING:
             return maker(node.get("origin", "")) in self.pending
-        return node["kind"] == Kind.MODULE or "requires_grad" in node or kinds.is_optimizer(partner)
+        return (
+            node["kind"] == Kind.MODULE
+            or "requires_grad" in node
+            or kinds.is_optimizer(partner)
+            or bool(views.view_of(type(partner)))
+        )
 
     def _find_partner(self, node: Node, live: Any) -> Any:
         mark = self._marks.at(node["origin"]) if "origin" in node else None
@@ -141,6 +146,9 @@ class Restorer:
                 self.report.misfit_tensor(path, saved, live)
             live = self.placer.make(node, saved)
         self._settle(index, live)
+        self._check_hooks(node, live, path)
+        if "fields" in node:
+            self._fields(node, live, path)
         grad = self.resolve(node["grad"], MISSING, f"{path}.grad") if "grad" in node else None
         self._writes.append(tensors.writer(node, saved, live, grad))
         return live
@@ -248,9 +256,11 @@ class Restorer:
             if live is MISSING:
                 return self._missing(node, present, path)
         self._settle(index, live)
-        self._tuning += kinds.is_tunable(live)
+        # A one-cycle schedule raises an error past its end, so a longer run needs the user's longer schedule.
+        overrides = kinds.is_tunable(live) and node["fields"].get("total_steps") == vars(live).get("total_steps")
+        self._tuning += overrides
         self._fields(node, live, path)
-        self._tuning -= kinds.is_tunable(live)
+        self._tuning -= overrides
         return live
 
     def _blank(self, node: Node) -> Any:
@@ -278,9 +288,26 @@ class Restorer:
         groups = {name: vars(live)[group] for group in _GROUPS for name in node.get(group, ())}
         for name, saved in node["fields"].items():
             before = present.get(name, MISSING)
+            was = list(before) if type(before) is list and name.startswith("<") else []
+            if before is MISSING and name.startswith("<hook"):
+                continue
             value = kept[name] if name in kept else self.resolve(saved, before, f"{path}.{name}")
-            if value is not MISSING and value is not before and not name.startswith("<"):
+            if name.startswith("<") and views.view_of(type(live)) and type(value) is list:
+                self._check_in_place(self.graph.nodes[saved[0]], was, f"{path}.{name.strip('<>')}")
+            if (
+                value is not MISSING
+                and (value is not before or type(live) is views.Attributes)
+                and not name.startswith("<")
+            ):
                 self._writes.append(_setter(groups.get(name, live), name, value, in_group=name in groups))
+
+    def _check_in_place(self, node: Node, tensors_now: list[Any], path: str) -> None:
+        """A framework's own list of tensors: there is nowhere to put a new one."""
+        partners = [self._paired.get(item[0]) for item in node.get("items", ())]
+        if not tensors_now:
+            self.report.reasons.append(f"`{path}` is not built yet")
+        elif list(map(id, partners)) != list(map(id, tensors_now)):
+            self.report.misfits.append(f"`{path}` have other shapes than they had")
 
     def _module(self, index: int, node: Node, live: Any, path: str) -> Any:
         if isinstance(live, torch.nn.Module) and (self._is_original(node, live) or self._is_alike(node, live)):
@@ -291,12 +318,16 @@ class Restorer:
                 return self._missing(node, present, path)
         self._settle(index, live)
         self._fields(node, live, path)
-        if count_hooks(live) != node.get("hooks", 0) and not hasattr(live, "_initialize_hook"):
-            self.report.reasons.append(f"`{path}` has other hooks than it had")
+        self._check_hooks(node, live, path)
         if "extra" in node:
             extra = self.resolve(node["extra"], MISSING, path)
             self._writes.append(lambda: live.set_extra_state(extra))
         return live
+
+    def _check_hooks(self, node: Node, live: Any, path: str) -> None:
+        is_lazy = hasattr(live, "_initialize_hook") or kinds.is_lazy(live)
+        if not self._early and not is_lazy and len(kinds.hooks_of(live)) != node.get("hooks", 0):
+            self.report.reasons.append(f"`{path}` has other hooks than it had")
 
     def _is_alike(self, node: Node, live: torch.nn.Module) -> bool:
         """For a module that is merely in the same place: the run may have replaced it with another."""

@@ -37,6 +37,8 @@ class TensorPlacer:
         if isinstance(live, torch.nn.Parameter) != node.get("parameter", False):
             return False
         source, target = storage_address(saved), storage_address(live)
+        if is_same_object and "parameter" in node and self._claims.get(target) != -1:
+            self._claims[target] = source
         if source and target:
             whole = live.numel() * live.element_size() == live.untyped_storage().nbytes()
             is_weights = is_same_object or live.requires_grad or "parameter" in node

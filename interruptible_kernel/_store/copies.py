@@ -1,4 +1,4 @@
-"""Compacts and copies the tensors of a checkpoint, keeping the ties between them."""
+"""Finds the memory behind a checkpoint's tensors: each stretch once, so that ties survive and slices stay small."""
 
 from __future__ import annotations
 
@@ -34,63 +34,76 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
 
 
-def extent(tensor: torch.Tensor) -> tuple[int, int]:
-    """The bytes of its storage from its first element to its last."""
-    start = int(tensor.storage_offset())
-    reach = tensor.numel() if tensor.is_contiguous() else 1
-    if not tensor.is_contiguous():
-        reach += sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return start * tensor.element_size(), (start + reach) * tensor.element_size()
+def alone(tensor: torch.Tensor) -> torch.Tensor:
+    """For one that has no region: on the CPU, and without the rest of a storage that it is a view of."""
+    is_view = tensor.layout is torch.strided and tensor.nbytes < tensor.untyped_storage().nbytes()
+    return tensor.to("cpu", copy=is_view).resolve_conj().resolve_neg()
 
 
 class Region:
-    """Tensors that overlap in memory and have one type, with the stretch of memory that they cover."""
+    """Tensors of one type that overlap in memory, and the stretch of memory that they cover."""
+
+    __slots__ = ("dtype", "end", "is_lone_slice", "size", "start", "tensors")
 
     def __init__(self, tensor: torch.Tensor, start: int, end: int) -> None:
-        self.tensors, self.start, self.end = [tensor], start, end
+        self.tensors, self.start, self.end, self.dtype = [tensor], start, end, tensor.dtype
+        self.size = end - start
+        self.is_lone_slice = False  # a column of a large matrix, say, which should not bring the matrix along
+
+    def compacted(self) -> list[Region]:
+        """Itself, or a region for each view if they leave most of it unused."""
+        self.size = self.end - self.start
+        if self.tensors[0].nbytes >= self.size:
+            return [self]
+        views = collections.defaultdict(list)
+        for tensor in self.tensors:
+            views[tensor.data_ptr(), tensor.shape, tensor.stride()].append(tensor)
+        if len(views) > 1 and 2 * sum(same[0].nbytes for same in views.values()) > self.size:
+            return [self]
+        parts = [Region(same[0], 0, same[0].nbytes) for same in views.values()]
+        for part, same in zip(parts, views.values(), strict=True):
+            part.tensors, part.is_lone_slice = same, True
+        return parts
 
     def memory(self) -> torch.Tensor:
         first = self.tensors[0]
-        size = first.element_size()
-        return first.as_strided(((self.end - self.start) // size,), (1,), self.start // size)
+        return (
+            first.contiguous().view(-1)
+            if self.is_lone_slice
+            else first.as_strided((self.size // first.itemsize,), (1,))
+        )
 
-    def offset(self, tensor: torch.Tensor) -> int:
-        return int(tensor.storage_offset()) - self.start // tensor.element_size()
+    def on_the_cpu(self) -> torch.Tensor:
+        return self.memory().cpu()
 
-    def is_lone_slice(self) -> bool:
-        """A column of a large matrix, say, which should not bring the whole matrix along."""
-        first = self.tensors[0]
-        views = {(tensor.storage_offset(), tensor.shape, tensor.stride()) for tensor in self.tensors}
-        return len(views) == 1 and first.numel() * first.element_size() < self.end - self.start
+    def view(self, tensor: torch.Tensor) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+        """Its offset, shape and strides within `memory`."""
+        if self.is_lone_slice:
+            return 0, tuple(tensor.shape), torch.empty(tensor.shape, device="meta").stride()
+        return (tensor.data_ptr() - self.start) // tensor.itemsize, tuple(tensor.shape), tensor.stride()
 
 
 def regions(tensors: list[torch.Tensor]) -> list[Region]:
-    by_storage = collections.defaultdict(list)
+    spans = collections.defaultdict(list)
     for tensor in tensors:
-        if is_dense(tensor) and tensor.numel():
-            by_storage[tensor.untyped_storage().data_ptr(), tensor.dtype].append((extent(tensor), tensor))
+        if is_dense(tensor) and (size := tensor.nbytes):
+            if not tensor.is_contiguous():
+                reach = sum((count - 1) * stride for count, stride in zip(tensor.shape, tensor.stride(), strict=True))
+                size = (reach + 1) * tensor.itemsize
+            spans[tensor.get_device(), tensor.dtype].append((tensor.data_ptr(), size, tensor))
     found: list[Region] = []
-    for views in by_storage.values():
+    for views in spans.values():
         current = None
-        for (start, end), tensor in sorted(views, key=lambda view: view[0]):
-            if current and start < current.end:
+        for start, size, tensor in sorted(views, key=lambda view: (view[0], -view[1])):
+            if current and start < current.end and _is_within(current.tensors[0], start + size):
                 current.tensors.append(tensor)
-                current.end = max(current.end, end)
+                current.end = max(current.end, start + size)
             else:
-                found.append(current := Region(tensor, start, end))
-    return found
+                found.append(current := Region(tensor, start, start + size))
+    return [part for region in found for part in region.compacted()]
 
 
-def detach(contents: Any, *, copy_all: bool) -> Any:
-    """Contents that torch.save writes without waste. With `copy_all`, training may go on meanwhile."""
-    tensors = list({id(tensor): tensor for tensor in tensors_in(contents)}.values())
-    copies: dict[int, torch.Tensor] = {}
-    for region in regions(tensors):
-        first = region.tensors[0]
-        if region.is_lone_slice():
-            copies |= dict.fromkeys(map(id, region.tensors), first.to("cpu", copy=True).contiguous())
-            continue
-        is_whole = region.end - region.start == first.untyped_storage().nbytes()
-        memory = region.memory().to("cpu", copy=copy_all or not is_whole)
-        copies |= {id(t): memory.as_strided(t.shape, t.stride(), region.offset(t)) for t in region.tensors}
-    return replace_tensors(contents, lambda t: copies[id(t)] if id(t) in copies else t.to("cpu", copy=True))
+def _is_within(first: torch.Tensor, end: int) -> bool:
+    """Two tensors made from one NumPy array overlap, and yet have a storage each."""
+    storage = first.untyped_storage()
+    return end <= storage.data_ptr() + storage.nbytes()

@@ -2,40 +2,32 @@
 
 from __future__ import annotations
 
+import mmap
 import re
-import struct
 import zipfile
-import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
+from zlib_ng import zlib_ng
 
 from .. import _text
 from .._errors import CheckpointError, DamagedCheckpoint
+from . import archive
 from .atomic import replacing
 
 FORMAT = 1
 MAX_PICKLE_BYTES = 64 * 2**20
 MAX_NESTING = 100
 
-_SEAL = b"interruptible_kernel crc32 %08x"
 _SEAL_PATTERN = re.compile(rb"interruptible_kernel crc32 ([0-9a-f]{8})")
-_SEAL_BYTES = len(_SEAL % 0)
-_CHUNK = 2**20
+_MAPPED_FROM = 2**26  # bytes; a larger file is mapped, not read
 
 
 def write(path: Path, contents: dict[str, Any]) -> None:
-    with replacing(path) as temporary, open(temporary, "wb") as file:
-        sealing = _Sealing(file)
-        try:
-            torch.save({"format": FORMAT, **contents}, sealing)  # type: ignore[arg-type]
-        except RuntimeError:
-            # torch hides a failed write behind "unexpected pos".
-            if sealing.error:
-                raise sealing.error from None
-            raise
-        sealing.seal()
+    with replacing(path) as temporary:
+        archive.write(temporary, {"format": FORMAT, **contents})
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -46,7 +38,9 @@ def read(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise CheckpointError(f"Cannot read {name}: {error.strerror or error}.") from None
     try:
-        contents = torch.load(path, map_location="cpu", weights_only=True)
+        contents = torch.load(
+            str(path), map_location="cpu", weights_only=True, mmap=path.stat().st_size >= _MAPPED_FROM
+        )
     except Exception as error:
         raise _foreign(name, "it holds more than tensors and plain data") from error
     version = contents.get("format") if isinstance(contents, dict) else None
@@ -63,66 +57,40 @@ def read(path: Path) -> dict[str, Any]:
     return dict(contents)
 
 
-class _Sealing:
-    """Sums what passes through, holding back the last two bytes: the length of the zip's comment."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self._checksum, self._tail = file, 0, b""
-        self.error: OSError | None = None
-
-    def write(self, data: bytes) -> int:
-        view = memoryview(data if len(data) >= 2 else self._tail + bytes(data)).cast("B")
-        for part in (self._tail if len(data) >= 2 else b"", view[:-2]):
-            self._pass_on(part)
-        self._tail = bytes(view[-2:])
-        return len(data)
-
-    def flush(self) -> None:
-        """The file is flushed as it closes."""
-
-    def seal(self) -> None:
-        self._pass_on(struct.pack("<H", _SEAL_BYTES))
-        self._file.write(_SEAL % self._checksum)
-
-    def _pass_on(self, data: bytes | memoryview) -> None:
-        self._checksum = zlib.crc32(data, self._checksum)
-        try:
-            self._file.write(data)
-        except OSError as error:
-            self.error = error
-            raise
-
-
 def _verify(path: Path, name: str) -> None:
     with open(path, "rb") as file:
         start, size = file.read(4), file.seek(0, 2)
-        file.seek(max(0, size - _SEAL_BYTES))
+        file.seek(max(0, size - archive.SEAL_BYTES))
         tail = file.read()
         seal = _SEAL_PATTERN.fullmatch(tail)
-        if seal and _checksum(file, size - _SEAL_BYTES) != int(seal[1], 16):
+        if seal and _checksum(file, size - archive.SEAL_BYTES) != int(seal[1], 16):
             raise _damaged(name, "its checksum does not match")
         if not b"PK\x03\x04".startswith(start):
             raise _foreign(name, "it is not a file that torch.save writes")
         try:
-            with zipfile.ZipFile(file) as archive:
-                _check_limits(archive, name)
+            with zipfile.ZipFile(file) as members:
+                _check_limits(members, name)
                 # A file that was opened and saved again has no seal, but each member still has its own sum.
-                if not seal and (not tail.endswith(b"\0\0") or archive.testzip()):
+                if not seal and (not tail.endswith(b"\0\0") or members.testzip()):
                     raise _damaged(name, "its checksum does not match")
         except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
             raise _damaged(name, "it is cut short") from None
 
 
 def _checksum(file: BinaryIO, count: int) -> int:
-    file.seek(0)
-    checksum = 0
-    while count > 0 and (chunk := file.read(min(count, _CHUNK))):
-        checksum, count = zlib.crc32(chunk, checksum), count - len(chunk)
-    return checksum
+    if count < _MAPPED_FROM:
+        file.seek(0)
+        return zlib_ng.crc32(file.read(count))
+    with mmap.mmap(file.fileno(), count, access=mmap.ACCESS_READ) as memory, ThreadPoolExecutor(2) as pool:
+        half = count // 2
+        first, second = pool.map(
+            lambda part: zlib_ng.crc32(memoryview(memory)[part]), (slice(half), slice(half, count))
+        )
+    return zlib_ng.crc32_combine(first, second, count - half)
 
 
-def _check_limits(archive: zipfile.ZipFile, name: str) -> None:
-    for member in archive.infolist():
+def _check_limits(members: zipfile.ZipFile, name: str) -> None:
+    for member in members.infolist():
         if member.compress_type != zipfile.ZIP_STORED or member.filename.endswith("/constants.pkl"):
             raise _foreign(name, "it holds compressed data or code")
         if member.filename.endswith(".pkl") and member.file_size > MAX_PICKLE_BYTES:

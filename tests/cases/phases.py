@@ -239,3 +239,68 @@ for step in range(6):
     table.loc[len(table)] = [learn(model, opt, X, Y), f"step {step}"]
 # %%
 model, table.to_csv()
+
+# %% hooks_that_keep_state_and_are_removed
+model = mlp()
+opt = torch.optim.Adam(model.parameters())
+seen, calls = [], {"count": 0}
+model[0].register_forward_hook(lambda module, inputs, output: seen.append(output.mean().item()))
+
+
+def nudge(grad, steps=[0]):  # noqa: B006
+    calls["count"] += 1
+    steps[0] += 2
+    return grad + 0.01 * calls["count"] + 0.001 * steps[0]
+
+
+model[0].bias.register_hook(nudge)
+frozen = model[4].weight.register_hook(lambda grad: grad * 0)
+# %%
+for epoch in range(3):
+    if epoch == 1:
+        frozen.remove()
+    handles = [model[0].weight.register_hook(lambda grad: grad + 0.1)]
+    for x, y in DataLoader(train_set, 32, shuffle=True):
+        learn(model, opt, x, y)
+    for handle in handles:
+        handle.remove()
+# %%
+model, seen
+
+# %% spectral_norm_and_pruning
+from torch.nn.utils import prune
+
+model = mlp()
+nn.utils.spectral_norm(model[0])
+opt = torch.optim.Adam(model.parameters())
+# %%
+for epoch in range(3):
+    for x, y in DataLoader(train_set, 32, shuffle=True):
+        learn(model, opt, x, y)
+    prune.l1_unstructured(model[4], "weight", 0.2)
+# %%
+model, opt
+
+# %% best_weights_in_a_temporary_folder
+import tempfile
+
+model = mlp()
+opt = torch.optim.Adam(model.parameters())
+
+
+def train_model():
+    with tempfile.TemporaryDirectory() as folder:
+        best = os.path.join(folder, "best.pt")
+        torch.save(model.state_dict(), best)
+        for epoch in range(3):
+            for x, y in DataLoader(train_set, 32, shuffle=True):
+                learn(model, opt, x, y)
+            if epoch == 0:
+                torch.save(model.state_dict(), best)
+        model.load_state_dict(torch.load(best, weights_only=True))
+
+
+# %%
+train_model()
+# %%
+model, opt

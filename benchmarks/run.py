@@ -1,0 +1,181 @@
+"""Measures what safety costs, in a real kernel: `.venv/bin/python benchmarks/run.py [PART ...]`.
+
+Contenders take turns within one run. Each row gives medians, and the ratio that the target is about.
+"""
+
+import argparse
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+HERE = Path(__file__).parent
+sys.path.insert(0, str(HERE.parent / "tests"))
+
+from kernel import Kernel  # noqa: E402
+
+ROUNDS = 7
+EPOCHS = "for epoch in range({}):\n    for x, y in loader:\n        loss = F.cross_entropy(model(x), y)\n        opt.zero_grad(); loss.backward(); opt.step()\n"
+
+
+def in_turn(rounds=ROUNDS, **contenders):
+    times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, measure in contenders.items():
+            times[name].append(measure())
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def show(title, times, ours="ours", unit=1e3, name="ms"):
+    others = [
+        f"{other} {value * unit:,.1f} {name} (ours is {times[ours] / value:.3f} times)"
+        for other, value in times.items()
+        if other != ours
+    ]
+    print(f"{title}: {times[ours] * unit:,.1f} {name}", *others, sep="\n    ", flush=True)
+
+
+def timed(kernel, header, cell):
+    """The seconds that the code under the header takes."""
+    kernel.must(f"{header}\nbegan = time.perf_counter()\n{cell}\ntook = time.perf_counter() - began")
+    return kernel.value("took")
+
+
+def steps(kernel):
+    for title, width, batch, epochs, rounds in (("tiny model", 48, 32, 6, 21), ("10 ms steps", 1100, 128, 1, 15)):
+        count = kernel.value(f"make_model({width}, {batch})") * epochs
+        cell = EPOCHS.format(epochs)
+        contenders = {
+            "ours": lambda: timed(kernel, "%%train", cell) / count,
+            "plain": lambda: timed(kernel, "", cell) / count,
+        }  # noqa: B023
+        if width == 48 and kernel.value("has_lightning()"):
+            contenders["Lightning"] = lambda: kernel.value("lightning_step()")
+        show(f"Step, {title}", in_turn(rounds, **contenders), unit=1e6, name="µs")
+
+
+def checkpoints(kernel):
+    size = kernel.value("make_large_state()")
+    print(f"State: {size / 1e6:,.0f} MB")
+    kernel.must("%%train large --background --every 1000h\n" + "while True:\n    large_step()")
+    kernel.until(lambda: kernel.value("ik.get().step > 50"))
+    kernel.must("time.sleep(2)")
+    extra = kernel.value("memory() - memory_before")
+    peers = {name: lambda name=name: kernel.value(f"peer({name!r})") for name in kernel.value("list(PEERS)")}
+    show("Stall per periodic checkpoint", in_turn(ours=lambda: kernel.value("periodic_stall()"), **peers))
+    peers = {
+        name: lambda name=name: kernel.value(f"peer({name!r})")
+        for name in ("torch.save with fsync", "raw direct write")
+    }
+    show("Interrupt to durable checkpoint", in_turn(ours=lambda: kernel.value("pause_time()"), **peers))
+    show(
+        "Step during a write",
+        in_turn(ours=lambda: kernel.value("step_time(True)"), no_write=lambda: kernel.value("step_time(False)")),
+    )
+    held = kernel.value("memory()")
+    kernel.must("%train stop")
+    print(
+        f"Extra memory: {extra / size:.3f} times the state; {(held - kernel.value('memory()')) / size:.3f} times given back"
+    )
+    loads = {"ours": "ik.load(ik.get().checkpoint)", "torch.load": "torch.load(ik.get().checkpoint, weights_only=True)"}
+    show(
+        "Verified load",
+        in_turn(**{name: lambda code=code: timed(kernel, "", code + ";") for name, code in loads.items()}),
+    )
+    kernel.must("drop_large_state()")
+
+
+def catching_up(kernel):
+    cell = "for i, (x, y) in enumerate(loader):\n    model(x).sum().backward(); opt.step()\n    if i >= 8999: ik.get().stop()"
+    for workers in (0, 2):
+        kernel.must(f"make_slow_loader({workers})")
+        kernel.run(f"%%train slow --every off\n{cell}")
+        path = kernel.value("str(ik.get().checkpoint)")
+
+        def resume():
+            began = time.perf_counter()
+            assert "exact." in kernel.run(f"%%train slow --from {path}\n{cell}").text  # noqa: B023
+            return time.perf_counter() - began
+
+        loading = "for _ in itertools.islice(loader, 9000): pass"
+        show(
+            f"Catching up to batch 9,000, {workers} workers",
+            in_turn(3, ours=resume, loading=lambda: timed(kernel, "", loading)),
+        )  # noqa: B023
+
+
+def latency(kernel):
+    def trivial_cell():
+        began = time.perf_counter()
+        kernel.must("1")
+        return time.perf_counter() - began
+
+    def click():
+        kernel.until(lambda: not kernel.button("Pause")[1]["disabled"])
+        began = time.perf_counter()
+        kernel.click("Pause")
+        kernel.until(lambda: kernel.button("Pause")[1]["disabled"])
+        took = time.perf_counter() - began
+        kernel.click("Resume")
+        time.sleep(0.1)
+        return took
+
+    kernel.must("make_model(48, 32)")
+    idle = in_turn(31, idle=trivial_cell)
+    kernel.must("%%train --background\n" + EPOCHS.format(10**6))
+    show("Trivial cell beside a run", in_turn(31, ours=trivial_cell) | idle)
+    show("Click to a changed panel", in_turn(15, ours=click) | idle)
+    kernel.must("%train stop")
+
+
+def loading(kernel):
+    def after_start(code):
+        script = f"import IPython, time, sys; shell = IPython.InteractiveShell.instance(); began = time.perf_counter(); {code}; assert 'torch' not in sys.modules; print(time.perf_counter() - began)"
+        return lambda: float(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout)
+
+    show(
+        "%load_ext",
+        in_turn(
+            ours=after_start("shell.run_line_magic('load_ext', 'interruptible_kernel')"),
+            ipywidgets=after_start("import ipywidgets"),
+        ),
+    )
+
+
+def growth(kernel):
+    jobs = {
+        "steps": (20_000, "for step in range({}):\n    loss = 1 / (1 + step)"),
+        "epochs": (
+            200,
+            "for epoch in range({}):\n    losses = [w.sum().backward() for w in [torch.ones(1, requires_grad=True)] * 2]",
+        ),
+        "tensors": (500, "many = nn.ParameterList(torch.ones(3) for _ in range({}))\nfor _ in range(2): pass"),
+        "history": (100_000, "history = [random.random() for _ in range({})]\nfor _ in range(2): history.append(0.5)"),
+        "state": (10**7, "big = torch.ones({}, requires_grad=True)\nfor _ in range(2): big.data += 1"),
+    }
+    for name, (count, cell) in jobs.items():
+
+        def measure(count, cell=cell):
+            began = time.perf_counter()
+            kernel.must(f"%%train growth\n{cell.format(count)}")
+            return time.perf_counter() - began
+
+        show(f"Ten times the {name}", in_turn(3, ours=lambda: measure(10 * count), once=lambda: measure(count)))  # noqa: B023
+
+
+PARTS = {part.__name__: part for part in (steps, checkpoints, catching_up, latency, loading, growth)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; default all")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Kernel(folder, cells=[(HERE / "workloads.py").read_text(), "%load_ext interruptible_kernel"]) as kernel,
+    ):
+        print(f"{platform.platform()}, {os.cpu_count()} cores, torch {kernel.value('str(torch.__version__)')}")
+        for name in parser.parse_args().parts or PARTS:
+            PARTS[name](kernel)

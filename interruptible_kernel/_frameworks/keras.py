@@ -1,0 +1,89 @@
+"""Keras 3 on torch. `stop_training` would end the epoch early, so the safe point is in the iterator that `fit` reads."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .._patches import replace_attribute
+from .._state.views import Attributes
+from .protocol import StartFit
+
+NEEDS = "TorchEpochIterator.__next__ callbacks_module.History"
+
+
+def views(module: Any) -> dict[type, Callable[[Any], dict[str, Any]]]:
+    def model_state(model: Any) -> dict[str, Any]:
+        optimizer = getattr(model, "optimizer", None)
+        state = {"<weights>": [variable.value for variable in model.variables]}
+        return state | (
+            {"<optimizer>": [variable.value for variable in optimizer.variables]}
+            if optimizer and optimizer.built
+            else {}
+        )
+
+    return {
+        sys.modules["keras"].Layer: model_state,
+        module.callbacks_module.History: lambda history: Attributes(history, "history epoch params").parts(),
+    }
+
+
+def patches(module: Any) -> dict[tuple[type, str], Callable[..., Any]]:
+    keras, iterators = sys.modules["keras"], module.TorchEpochIterator
+
+    def fit(start: StartFit, original: Callable[..., Any], model: Any, *arguments: Any, **keywords: Any) -> Any:
+        call = inspect.signature(original).bind(model, *arguments, **keywords)
+        call.apply_defaults()
+        given, iterate = call.arguments, iterators.__iter__
+        callbacks = keras.tree.flatten(getattr(given["callbacks"], "callbacks", given["callbacks"]) or [])
+        callbacks += (
+            [] if any(isinstance(c, keras.callbacks.History) for c in callbacks) else [keras.callbacks.History()]
+        )
+
+        def state() -> dict[str, Any]:
+            metrics = [variable.value for metric in model.metrics for variable in metric.variables]
+            seeds = sys.modules["keras.src.random.seed_generator"].global_seed_generator().state.value
+            return {"model": model, "callbacks": list(callbacks), "metrics": metrics, "seeds": seeds}
+
+        class Report(keras.callbacks.Callback):  # type: ignore[misc,name-defined]
+            is_next = False
+
+            def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+                self.is_next = True
+
+            def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+                run.log({name: value for name, value in (logs or {}).items() if name.startswith("val_")})
+
+        def steps(batches: Any) -> Iterator[Any]:
+            if run.is_resuming:
+                batches.data_adapter._epoch = run.note["shuffle"]
+            run.note["shuffle"] = getattr(batches.data_adapter, "_epoch", 0)  # the seed of the epoch's order
+            feed = run.feed(
+                lambda: iterate(batches), batches.num_batches and -(-batches.num_batches // batches.steps_per_execution)
+            )
+            while True:
+                run.boundary()
+                if (batch := next(feed, None)) is None:
+                    return
+                try:
+                    yield batch
+                finally:
+                    if sys.exception() is None or model.stop_training:
+                        run.step_done(**model.get_metrics_result(), lr=model.optimizer.learning_rate)
+
+        def training_or_not(batches: Any) -> Iterator[Any]:
+            is_training, report.is_next = report.is_next, False
+            return steps(batches) if is_training else iterate(batches)  # type: ignore[no-any-return]
+
+        def body() -> Any:
+            run.expect(given["epochs"] - given["initial_epoch"])
+            given.update(initial_epoch=given["initial_epoch"] + run.epoch, callbacks=[*callbacks, report])
+            with replace_attribute(iterators, "__iter__", training_or_not):
+                return original(*call.args, **call.kwargs)
+
+        run, report = start(state), Report()
+        return run.run(body)
+
+    return {(keras.Model, "fit"): fit}

@@ -1,0 +1,114 @@
+"""The transformers Trainer. Its own resume finds the epoch and step; the state and the data's position are ours.
+
+Its way skips batches at the sampler, which gives other augmentation in workers, and needs a folder that may be half written.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+from .._patches import replace_attribute
+from .._state.views import Attributes
+from .protocol import StartFit
+
+NEEDS = "Trainer.get_batch_samples Trainer.training_step Trainer._load_rng_state Trainer._load_from_checkpoint"
+
+_PROGRESS = """global_step epoch log_history best_metric best_global_step best_model_checkpoint total_flos
+    num_input_tokens_seen logging_steps eval_steps save_steps"""
+_OWN_LOADING = ("from_checkpoint", "optimizer_and_scheduler", "rng_state", "scaler", "callback_state")
+
+
+def views(module: Any) -> dict[type, Callable[[Any], dict[str, Any]]]:
+    names = "model train_dataset " + " ".join(f"state.{name}" for name in _PROGRESS.split())
+    return {module.Trainer: lambda trainer: Attributes(trainer, names).parts()}
+
+
+def patches(module: Any) -> dict[tuple[type, str], Callable[..., Any]]:
+    def train(start: StartFit, original: Callable[..., Any], trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+        def state() -> dict[str, Any]:
+            callbacks = [
+                c for c in trainer.callback_handler.callbacks if "Progress" not in type(c).__name__ and c is not report
+            ]
+            counters = "_tr_loss _initial_global_step _total_loss_scalar _globalstep_last_logged current_flos control accelerator.scaler"
+            optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+            found = {"trainer": trainer, "optimizer": optimizer, "lr_scheduler": trainer.lr_scheduler}
+            return found | {"callbacks": callbacks, "counters": Attributes(trainer, counters)}
+
+        run, get_batch_samples, training_step = start(state), trainer.get_batch_samples, trainer.training_step
+        epoch: dict[str, Any] = {}
+        losses: list[Any] = []
+
+        class Report(module.TrainerCallback):  # type: ignore[misc]
+            def on_epoch_begin(
+                self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any
+            ) -> None:
+                run.expect(state.num_train_epochs if state.num_train_epochs < 10**9 else None)
+                epoch.clear()
+                epoch["steps"] = (
+                    -(-len(train_dataloader) // args.gradient_accumulation_steps)
+                    if module.has_length(train_dataloader)
+                    else state.max_steps
+                )
+
+            def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+                run.step_done(loss=sum(losses), lr=trainer.optimizer.param_groups[0]["lr"])
+                losses.clear()
+
+            def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
+                timings = ("runtime", "per_second", "epoch", "time")
+                run.log({name: value for name, value in (metrics or {}).items() if not name.endswith(timings)})
+
+        def draw(batches: Any, *more: Any, **named: Any) -> Any:
+            if "feed" not in epoch:
+                epoch["feed"] = run.feed(lambda: batches, epoch["steps"])
+            run.note["step"] = trainer.state.global_step
+            run.boundary()
+            return get_batch_samples(epoch["feed"], *more, **named)
+
+        def step(*more: Any, **named: Any) -> Any:
+            loss = training_step(*more, **named)
+            losses.append(loss.detach())
+            return loss
+
+        def body() -> Any:
+            with contextlib.ExitStack() as undo:
+                trainer.add_callback(report)
+                undo.callback(trainer.remove_callback, report)
+                undo.enter_context(replace_attribute(trainer, "get_batch_samples", draw))
+                undo.enter_context(replace_attribute(trainer, "training_step", step))
+                if not run.is_resuming:
+                    return original(trainer, *arguments, **keywords)
+                folder = _resume_at(module, trainer, run.note["step"], undo)
+                return original(
+                    trainer,
+                    folder,
+                    *arguments[1:],
+                    **{k: v for k, v in keywords.items() if k != "resume_from_checkpoint"},
+                )
+
+        report = Report()
+        return run.run(body)
+
+    return {(module.Trainer, "train"): train}
+
+
+def _resume_at(module: Any, trainer: Any, step: int, undo: contextlib.ExitStack) -> str:
+    folder = undo.enter_context(tempfile.TemporaryDirectory())
+    state = dataclasses.replace(module.TrainerState(), global_step=step, train_batch_size=trainer._train_batch_size)
+    state.compute_steps(trainer.args, max(step, 1))
+    state.stateful_callbacks = dict(trainer.state.stateful_callbacks)
+    state.save_to_json(os.path.join(folder, module.TRAINER_STATE_NAME))
+    changes: list[tuple[Any, str, Any]] = [(trainer, f"_load_{name}", lambda *_, **__: None) for name in _OWN_LOADING]
+    changes += [
+        (trainer, "get_resumed_dataloader", lambda loader, count: loader),
+        (module, "skip_first_batches", lambda loader, count: loader),
+    ]
+    changes += [(trainer.args, "ignore_data_skip", False), (trainer.args, "eval_on_start", False)]
+    for change in changes:
+        undo.enter_context(replace_attribute(*change))
+    return folder

@@ -1,0 +1,50 @@
+"""The real frameworks, each with validation, accumulation and workers. They have an environment of their own."""
+
+import dataclasses
+import importlib.util
+
+import pytest
+import torch
+from conftest import require
+from lab import HERE, Lab, read_cases, undisturbed
+from test_resume_cases import assert_exact
+
+pytestmark = pytest.mark.frameworks
+PRELUDE = (HERE / "framework_prelude.py").read_text()
+CASES = [dataclasses.replace(case, setup=PRELUDE + case.setup) for case in read_cases("frameworks.py")]
+
+
+@pytest.fixture(params=CASES, ids=lambda case: case.name)
+def case(request):
+    package = request.param.name.partition("_")[0]
+    require(importlib.util.find_spec(package), package)
+    Lab("warm-up", request.param.setup)  # a first import may draw random numbers
+    return request.param
+
+
+def test_an_undisturbed_run_equals_the_plain_cell_and_has_figures(case, tmp_path):
+    expected = undisturbed(case, tmp_path / "plain")
+    lab = Lab(tmp_path / "run", case.setup)
+    session = lab.train(case.cell)
+    assert (lab.digest(case.result), lab.ticks) == expected
+    assert any("loss" in name for name in session.metrics())
+    assert "No loop" not in lab.said
+    assert torch.load(session.checkpoint.path, weights_only=True)["objects"]
+    assert undisturbed(case, tmp_path / "afterwards") == expected
+
+
+@pytest.mark.parametrize("restarts", [True, False], ids=["new kernel", "same kernel"])
+def test_stops_every_few_steps_end_on_the_same_bits(case, restarts, tmp_path):
+    expected, total = undisturbed(case, tmp_path / "plain")
+    lab, ticks = Lab(tmp_path / "run", case.setup), 0
+    for life in range(1, total + 2):
+        session = lab.train(case.cell, stop_at=1 + life % 2, resume=True)
+        if life > 1:
+            assert_exact(lab)
+        if session.state == "finished":
+            break
+        if restarts:
+            ticks += lab.ticks
+            lab = Lab(tmp_path / "run", case.setup, seed=life)
+    assert life > 3
+    assert (lab.digest(case.result), ticks + lab.ticks) == (expected, total)
