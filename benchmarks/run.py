@@ -18,7 +18,7 @@ sys.path.insert(0, str(HERE.parent / "tests"))
 
 from kernel import Kernel  # noqa: E402
 
-ROUNDS = 7
+ROUNDS = 5
 EPOCHS = "for epoch in range({}):\n    for x, y in loader:\n        loss = F.cross_entropy(model(x), y)\n        opt.zero_grad(); loss.backward(); opt.step()\n"
 
 
@@ -46,7 +46,7 @@ def timed(kernel, header, cell):
 
 
 def steps(kernel):
-    for title, width, batch, epochs, rounds in (("tiny model", 48, 32, 6, 21), ("10 ms steps", 1100, 128, 1, 15)):
+    for title, width, batch, epochs, rounds in (("tiny model", 48, 32, 6, 15), ("10 ms steps", 700, 128, 1, 11)):
         count = kernel.value(f"make_model({width}, {batch})") * epochs
         cell = EPOCHS.format(epochs)
         contenders = {

@@ -28,7 +28,7 @@ def make_model(width, batch):
     hidden = [nn.Linear(width, width), nn.ReLU()] * (width > 100)
     model = nn.Sequential(nn.Linear(64, width), nn.ReLU(), *hidden, nn.Linear(width, 10))
     opt = torch.optim.SGD(model.parameters(), 0.01)
-    count = 400 if width < 100 else 150
+    count = 400 if width < 100 else 100
     loader = DataLoader(TensorDataset(torch.randn(count * batch, 64), torch.randint(10, [count * batch])), batch)
     loader = list(loader) if width < 100 else loader
     return count
@@ -177,11 +177,13 @@ def _safetensors(state):
 
 def _async_save(state, reuse=False):
     import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
-    if reuse and "writer" not in os.bench:
-        os.bench["writer"] = dcp.FileSystemWriter("peer/dcp", cache_staged_state_dict=True)
-    where = {"storage_writer": os.bench["writer"]} if reuse else {"checkpoint_id": "peer/dcp"}
-    return dcp.async_save(state, no_dist=True, **where)
+    if reuse and "stager" not in os.bench:
+        os.bench["stager"] = DefaultStager(StagingOptions(False, False, False, False))
+    return dcp.async_save(
+        state, checkpoint_id="peer/dcp", no_dist=True, async_stager=os.bench["stager"] if reuse else None
+    )
 
 
 PEERS = {

@@ -61,7 +61,7 @@ class Chance:
         states, latest = {}, {}
         for name, probe in self.probes().items():
             reading, known = probe.read(), self._latest.get(name)
-            is_known = known and known[0] == reading and not probe.may_miss_a_change()
+            is_known = known and known[0] == reading and not probe.may_miss_a_change(known[1])
             states[name] = known[1] if known and is_known else randomness.state_of(probe.generator)
             latest[name] = reading, states[name]
         self._latest = latest

@@ -46,7 +46,7 @@ class Ending:
             snapshot.record["break"] = breaking_at and breaking_at.index
             self._addresses = list(map(_address, snapshot.tensors))
             tensors = saver.staging.copy(snapshot.tensors)()
-            self._loop_end = dataclasses.replace(snapshot, tensors=tensors, objects={}, weights=[])
+            self._loop_end = dataclasses.replace(snapshot, tensors=tensors, objects={}, weights=[], originals=[])
             self._marks = [mark for open_frame in frame.stack() for mark in marks_of(open_frame)]
 
     def holds_the_staging(self) -> bool:

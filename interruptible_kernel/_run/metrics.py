@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import csv
+import itertools
 import math
 import threading
 from collections.abc import Callable
@@ -182,6 +183,8 @@ def read_table(path: Path | None, more: str = "") -> dict[str, list[float]]:
             names[name] = None
     steps = sorted(rows)
     columns = {name + "_" * (name == "step"): [rows[step].get(name, math.nan) for step in steps] for name in names}
+    if "lr" in columns:
+        columns["lr"] = list(itertools.accumulate(columns["lr"], lambda last, rate: last if math.isnan(rate) else rate))
     return {"step": list(steps), **columns}
 
 

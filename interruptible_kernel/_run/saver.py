@@ -94,7 +94,8 @@ class Saver:
             self._write(snapshot, lambda: tensors, more or {})
             return
         write = functools.partial(self._write, snapshot, self.staging.copy(tensors), {})
-        self._has_waited = False
+        self.staging.expect(snapshot.originals)
+        snapshot.originals, self._has_waited = [], False
         self._writer = threading.Thread(target=write, name="train-checkpoint", daemon=True)
         self._writer.start()
 

@@ -172,7 +172,10 @@ class Session(Control):
             self._save_now()
         elif self.save_error is None and self.saver.is_due(self.step) and self.saver.is_free():
             started = time.monotonic()
+            if not self._ending.holds_the_staging():
+                self.saver.staging.start_copying()
             self._save(lambda: self.saver.save(self.snapshot(), in_background=not self._ending.holds_the_staging()))
+            self.saver.staging.forget_head_start()
             self.saver.schedule(self.step, time.monotonic() - started)
         if self.wanted == "pause" or (self.save_error and not self.is_forced):
             self._hold(frame)
@@ -219,7 +222,7 @@ class Session(Control):
         snapshot.record |= {"metrics": self.figures.record(), "elapsed": self.clock.elapsed}
         return snapshot
 
-    def look(self) -> None:
+    def look(self, *, with_curves: bool = True) -> None:
         """Bring the status up to date. Any thread may."""
         tracer, progress = self.tracer, self.progress
         self.figures.drain()
@@ -228,9 +231,14 @@ class Session(Control):
             progress.update(tracer.frame, self.step, waited, self.clock.elapsed)
         self.latest = dataclasses.replace(
             self.latest,
-            **{"bars": progress.bars, "rate": progress.rate, "remaining": progress.remaining},
-            **{"waiting_share": progress.waiting_share, "elapsed": self.clock.elapsed, "curves": self.figures.curves()},
-            **{"saved_at": tuple(self.figures.saved_at), "resumed_at": tuple(self.figures.resumed_at)},
+            bars=progress.bars,
+            rate=progress.rate,
+            remaining=progress.remaining,
+            waiting_share=progress.waiting_share,
+            elapsed=self.clock.elapsed,
+            curves=self.figures.curves() if with_curves else self.latest.curves,
+            saved_at=tuple(self.figures.saved_at),
+            resumed_at=tuple(self.figures.resumed_at),
         )
 
     def _prepare_to_save(self, frame: Frame) -> None:
@@ -247,6 +255,7 @@ class Session(Control):
             size = sum(fingerprint.byte_count(tensor) * (1 + (tensor.grad is not None)) for tensor in state)
             if self.saver.has_room_for(size):
                 self.saver.staging.reserve(size)
+                self.saver.staging.expect(state)
 
     def _is_safe(self, frame: Frame, loop: Loop) -> bool:
         tracer = self.tracer

@@ -41,6 +41,7 @@ class Snapshot:
     variables: list[str]
     large: dict[str, int]
     unmatched: set[str]  # names given to --exclude that no variable has
+    originals: list[torch.Tensor]
     frozen: int  # bytes of frozen weights, if they dwarf the rest
 
     def contents(self) -> dict[str, Any]:
@@ -256,6 +257,7 @@ class Capture:
             others,
             large,
             self.unmatched,
+            encoder.originals,
             frozen,
         )
 

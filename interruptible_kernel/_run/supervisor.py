@@ -90,7 +90,7 @@ class Supervisor:
             if self._is_over.wait(TICK):
                 return
             with contextlib.suppress(Exception):  # it reads what the training thread is changing
-                session.look()
+                session.look(with_curves=tick % 4 == 0 or tick < 8)
                 self._check_for_a_stall()
             with contextlib.suppress(Exception):
                 if tick % 4 == 0:

@@ -22,6 +22,7 @@ import torch
 
 from .._source.sites import Scope, Site
 from .._source.twins import Twins
+from .._state.kinds import functions_of
 from .._state.marks import Marks
 from .chance import Chance
 from .draws import Draws, NamedIterators, length_of
@@ -80,6 +81,7 @@ class Tracer:
         self._listener = listener
         self._twins = Twins(self, listener.missing_source)
         self._item: Any = None
+        self._left_alone: set[object] = set()  # libraries' functions that steps call
         self._finished: dict[Site, Loop] = {}
 
     def release(self) -> None:
@@ -87,6 +89,7 @@ class Tracer:
         self.iterators = NamedIterators(self.chance)
         self.journal.iterators = self.iterators
         self.step = self.step_frame = self.replay = self.loss = self._item = None
+        self._left_alone = set()
         self._finished, self.between_statements = {}, lambda: None
 
     # Statements
@@ -137,6 +140,8 @@ class Tracer:
 
     def call(self, callee: Any) -> Any:
         cls = type(callee)
+        if (callee.__func__ if cls is _METHOD else callee if cls is _FUNCTION else cls) in self._left_alone:
+            return callee
         if cls is _BUILTIN:
             return (
                 callee
@@ -159,6 +164,13 @@ class Tracer:
             trains = not self.frame.quick and self.roles.of_callable(callee).trains
             return self._twins.constructor(callee) if trains else callee
         if self.frame.quick and not self._is_worth_entering(callee):
+            function = callee.__func__ if cls is _METHOD else callee
+            if (
+                type(function) is _FUNCTION
+                and not any(functions_of(function))
+                and not isinstance(getattr(callee, "__self__", None), torch.nn.Module)
+            ):
+                self._left_alone = {function} if len(self._left_alone) > 1000 else self._left_alone | {function}
             return callee
         return self._twins.of(callee)
 

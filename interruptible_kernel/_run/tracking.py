@@ -26,6 +26,8 @@ def as_figure(value: Any) -> Any:
     if type(value) is float:
         return value
     if isinstance(value, torch.Tensor):
+        if value.dtype is torch.float32 and value.is_cpu and not value.ndim:
+            return value.item()
         if value.numel() != 1 or value.is_complex() or value.is_meta:
             return None
         return float(value.item()) if value.is_cpu else value.detach().reshape(()).to(torch.float32, copy=True)
@@ -43,6 +45,7 @@ class Tracking:
         self._latest: dict[str, Any] = {}
         self._lengths: dict[str, int] = {}
         self._optimizer: Any = None
+        self._rate: object = None
         self._names: dict[Site, tuple[list[str], list[str]]] = {}
 
     def after_step(self, frame: Frame, loop: Loop, step: int, unnamed_loss: Any) -> bool:
@@ -63,7 +66,10 @@ class Tracking:
         if not has_loss and (figure := as_figure(unnamed_loss)) is not None:
             add((step, "loss", figure))
         if self._optimizer is not None and (rate := as_figure(self._optimizer.param_groups[0].get("lr"))) is not None:
-            add((step, "lr", rate))
+            # Only as it changes, and now and then for the chart; the table fills the gaps.
+            if type(rate) is not float or rate != self._rate or not step % 64:
+                add((step, "lr", rate))
+            self._rate = rate
         return not has_loss
 
     def after_pass(self, frame: Frame, loop: Loop, step: int) -> None:

@@ -33,6 +33,7 @@ class Encoder:
         self.sizes: collections.Counter[str] = collections.Counter()  # bytes by variable, weights left out
         self.weight_bytes = 0
         self.weights: list[torch.Tensor] = []
+        self.originals: list[torch.Tensor] = []
         self.skipped: list[object] = []  # inputs
         self.frozen_bytes = 0
         self.untracked_iterators: set[str] = set()
@@ -151,6 +152,7 @@ class Encoder:
             return
         is_parameter, learns = isinstance(tensor, torch.nn.Parameter), tensor.requires_grad and tensor.is_leaf
         node["tensor"] = self._store(plain, is_weights=learns)
+        self.originals.append(tensor)
         if not tensor.is_cpu:
             node["device"] = str(tensor.device)
         if mark and mark.shape == tuple(tensor.shape) and learns:
@@ -280,7 +282,8 @@ class Encoder:
         if described is not None:
             node["draws"] = described
         elif len(self._path) == 1 and not is_user_class(type(iterator)):
-            self.skipped: list[object] = []  # inputs
+            self.originals: list[torch.Tensor] = []
+        self.skipped: list[object] = []  # inputs
         self.frozen_bytes = 0
         self.untracked_iterators.add(str(self._path[0]))
 

@@ -21,7 +21,7 @@ def global_generators() -> dict[str, Any]:
         found["numpy"] = sys.modules["numpy"].random.mtrand._rand
     if torch.cuda.is_initialized():
         found |= {f"cuda:{index}": generator for index, generator in enumerate(torch.cuda.default_generators)}
-    if torch.backends.mps.is_available():
+    if sys.platform == "darwin" and torch.backends.mps.is_available():
         found["mps"] = torch.mps._get_default_mps_generator()
     return found
 
@@ -102,9 +102,9 @@ class Probe:
             self._raw = bits.ctypes.state_address, 625 * 4  # type: ignore[union-attr]
             self.read = lambda raw=self._raw: ctypes.string_at(*raw)  # type: ignore[misc]
 
-    def may_miss_a_change(self) -> bool:
-        """NumPy keeps a spare normal deviate outside the memory that is read."""
-        return self._raw is not None
+    def may_miss_a_change(self, state: bytes) -> bool:
+        """NumPy keeps a spare normal deviate outside the memory that is read, and using it up moves nothing."""
+        return self._raw is not None and b'"has_gauss": 1' in state
 
     def as_state(self, reading: Any) -> bytes:
         if self._raw:

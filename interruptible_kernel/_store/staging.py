@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import mmap
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,13 +19,18 @@ from . import copies
 from .direct import address_of
 
 _HEADROOM = 1.02
+_WORTH_A_HEAD_START = 2**16  # bytes
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Staging:
     def __init__(self) -> None:
         self._memory: torch.Tensor | None = None
-        self._toucher: threading.Thread | None = None
+        self._work: threading.Thread | None = None
         self._is_pinned = False
+        self._expected: list[weakref.ref[torch.Tensor]] = []
+        self._ahead: dict[tuple[int, int], int] = {}  # where each stretch of memory that had a head start went
+        self._used = 0
 
     @property
     def size(self) -> int:
@@ -43,42 +49,81 @@ class Staging:
             with contextlib.suppress(AttributeError, OSError):
                 buffer.madvise(getattr(mmap, advice))
         self._memory = torch.frombuffer(buffer, dtype=torch.uint8)
-        self._toucher = threading.Thread(
+        self._work = threading.Thread(
             target=ctypes.memset, args=(address_of(buffer), 0, len(buffer)), name="train-staging"
         )
-        self._toucher.start()
+        self._work.start()
 
     def release(self) -> None:
-        if self._toucher:
-            self._toucher.join()
+        self._finish_work()
         if self._is_pinned and self._memory is not None:
             torch.cuda.cudart().cudaHostUnregister(self._memory.data_ptr())
         self._memory, self._is_pinned = None, False
 
+    def expect(self, tensors: list[torch.Tensor]) -> None:
+        """The next checkpoint will probably hold these."""
+        large = [
+            t
+            for t in tensors
+            if type(t) in _PLAIN and t.is_cpu and copies.is_dense(t) and t.nbytes >= _WORTH_A_HEAD_START
+        ]
+        self._expected = [weakref.ref(tensor) for tensor in large]
+
+    def start_copying(self) -> None:
+        """Copy the expected tensors on another core, while this thread works out what the checkpoint holds."""
+        self._finish_work()
+        sources, targets, self._ahead, self._used = [], [], {}, 0
+        for reference in self._expected if self._memory is not None else ():
+            tensor = reference()
+            if (
+                tensor is None
+                or not tensor.is_cpu
+                or not tensor.is_contiguous()
+                or self._used + tensor.nbytes > self.size
+            ):
+                continue
+            self._ahead[tensor.data_ptr(), tensor.nbytes] = self._used
+            sources.append(tensor.detach())
+            targets.append(self._used)
+            self._used += _aligned(tensor.nbytes)
+        if sources and (memory := self._memory) is not None:
+            # One call for all of them, since every return to Python would wait for this thread's turn to end.
+            views = [
+                memory[at : at + t.nbytes].view(t.dtype).view(t.shape) for at, t in zip(targets, sources, strict=True)
+            ]
+            self._work = threading.Thread(target=torch._foreach_copy_, args=(views, sources), name="train-staging")
+            self._work.start()
+
+    def forget_head_start(self) -> None:
+        self._ahead, self._used = {}, 0
+
     def copy(self, contents: Any) -> Callable[[], Any]:
         """Copy the tensors now. The result builds the contents round the copies, and can wait for another thread."""
         tensors = list({id(tensor): tensor for tensor in copies.tensors_in(contents)}.values())
-        regions, starts, size = copies.regions(tensors), [], 0
-        for region in regions:
-            starts.append(size)
-            size += -(-region.size // 64) * 64
-        self.reserve(max(size, 1))
-        assert self._memory is not None
-        assert self._toucher
-        self._toucher.join()
-        memory, base = self._memory, self._memory.data_ptr()
-        with contextlib.ExitStack() as transfers:
-            for region, start in zip(regions, starts, strict=True):
-                if region.tensors[0].is_cpu and not region.is_lone_slice:
-                    ctypes.memmove(base + start, region.start, region.size)
-                else:
-                    self._transfer(region.memory(), memory[start : start + region.size], transfers)
+        regions = copies.regions(tensors)
+        starts, size = self._lay_out(regions)
+        if size > self.size:
+            self.forget_head_start()
+            starts, size = self._lay_out(regions)
+            self.reserve(size)
         views = {
-            id(tensor): (region, start, region.view(tensor))
+            id(t): (region, start, region.view(t))
             for region, start in zip(regions, starts, strict=True)
-            for tensor in region.tensors
+            for t in region.tensors
         }
         others = {id(tensor): tensor.to("cpu", copy=True) for tensor in tensors if id(tensor) not in views}
+        self._finish_work()
+        memory = self._memory
+        assert memory is not None
+        with contextlib.ExitStack() as transfers:
+            for region, start in zip(regions, starts, strict=True):
+                if start < self._used:
+                    continue
+                if region.tensors[0].is_cpu and not region.is_lone_slice:
+                    ctypes.memmove(memory.data_ptr() + start, region.start, region.size)
+                else:
+                    self._transfer(region.memory(), memory[start : start + region.size], transfers)
+        self.forget_head_start()
 
         def copy_of(tensor: torch.Tensor) -> torch.Tensor:
             if id(tensor) not in others:
@@ -88,6 +133,17 @@ class Staging:
             return others[id(tensor)]
 
         return lambda: copies.replace_tensors(contents, copy_of)
+
+    def _lay_out(self, regions: list[copies.Region]) -> tuple[list[int], int]:
+        starts, size = [], self._used
+        for region in regions:
+            starts.append(self._ahead.get((region.start, region.size), size))
+            size += _aligned(region.size) * (starts[-1] == size)
+        return starts, max(size, 1)
+
+    def _finish_work(self) -> None:
+        if self._work:
+            self._work.join()
 
     def _transfer(self, source: torch.Tensor, target: torch.Tensor, transfers: contextlib.ExitStack) -> None:
         if not source.is_cuda:
@@ -100,6 +156,10 @@ class Staging:
         with torch.cuda.stream(stream):
             target.view(source.dtype).copy_(source, non_blocking=True)
         transfers.callback(lambda kept=source: stream.synchronize())  # type: ignore[misc]
+
+
+def _aligned(size: int) -> int:
+    return -(-size // 64) * 64
 
 
 _streams: dict[torch.device, Any] = {}
