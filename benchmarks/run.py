@@ -19,7 +19,10 @@ sys.path.insert(0, str(HERE.parent / "tests"))
 from kernel import Kernel  # noqa: E402
 
 ROUNDS = 5
-EPOCHS = "for epoch in range({}):\n    for x, y in loader:\n        loss = F.cross_entropy(model(x), y)\n        opt.zero_grad(); loss.backward(); opt.step()\n"
+EPOCHS = (
+    "for epoch in range({}):\n    for x, y in loader:\n        loss = F.cross_entropy(model(x), y)\n        "
+    "opt.zero_grad(); loss.backward(); opt.step()\n"
+)
 
 
 def in_turn(rounds=ROUNDS, **contenders):
@@ -52,7 +55,7 @@ def steps(kernel):
         contenders = {
             "ours": lambda: timed(kernel, "%%train", cell) / count,
             "plain": lambda: timed(kernel, "", cell) / count,
-        }  # noqa: B023
+        }
         if width == 48 and kernel.value("has_lightning()"):
             contenders["Lightning"] = lambda: kernel.value("lightning_step()")
         show(f"Step, {title}", in_turn(rounds, **contenders), unit=1e6, name="µs")
@@ -79,7 +82,8 @@ def checkpoints(kernel):
     held = kernel.value("memory()")
     kernel.must("%train stop")
     print(
-        f"Extra memory: {extra / size:.3f} times the state; {(held - kernel.value('memory()')) / size:.3f} times given back"
+        f"Extra memory: {extra / size:.3f} times the state; "
+        f"{(held - kernel.value('memory()')) / size:.3f} times given back"
     )
     loads = {"ours": "ik.load(ik.get().checkpoint)", "torch.load": "torch.load(ik.get().checkpoint, weights_only=True)"}
     show(
@@ -90,7 +94,10 @@ def checkpoints(kernel):
 
 
 def catching_up(kernel):
-    cell = "for i, (x, y) in enumerate(loader):\n    model(x).sum().backward(); opt.step()\n    if i >= 8999: ik.get().stop()"
+    cell = (
+        "for i, (x, y) in enumerate(loader):\n    model(x).sum().backward(); opt.step()\n    if i >= 8999: "
+        "ik.get().stop()"
+    )
     for workers in (0, 2):
         kernel.must(f"make_slow_loader({workers})")
         kernel.run(f"%%train slow --every off\n{cell}")
@@ -98,14 +105,14 @@ def catching_up(kernel):
 
         def resume():
             began = time.perf_counter()
-            assert "exact." in kernel.run(f"%%train slow --from {path}\n{cell}").text  # noqa: B023
+            assert "exact." in kernel.run(f"%%train slow --from {path}\n{cell}").text
             return time.perf_counter() - began
 
         loading = "for _ in itertools.islice(loader, 9000): pass"
         show(
             f"Catching up to batch 9,000, {workers} workers",
             in_turn(3, ours=resume, loading=lambda: timed(kernel, "", loading)),
-        )  # noqa: B023
+        )
 
 
 def latency(kernel):
@@ -134,7 +141,10 @@ def latency(kernel):
 
 def loading(kernel):
     def after_start(code):
-        script = f"import IPython, time, sys; shell = IPython.InteractiveShell.instance(); began = time.perf_counter(); {code}; assert 'torch' not in sys.modules; print(time.perf_counter() - began)"
+        script = (
+            "import IPython, time, sys; shell = IPython.InteractiveShell.instance(); began = "
+            f"time.perf_counter(); {code}; assert 'torch' not in sys.modules; print(time.perf_counter() - began)"
+        )
         return lambda: float(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout)
 
     show(
@@ -151,7 +161,8 @@ def growth(kernel):
         "steps": (20_000, "for step in range({}):\n    loss = 1 / (1 + step)"),
         "epochs": (
             200,
-            "for epoch in range({}):\n    losses = [w.sum().backward() for w in [torch.ones(1, requires_grad=True)] * 2]",
+            "for epoch in range({}):\n    losses = [w.sum().backward() for w in [torch.ones(1, "
+            "requires_grad=True)] * 2]",
         ),
         "tensors": (500, "many = nn.ParameterList(torch.ones(3) for _ in range({}))\nfor _ in range(2): pass"),
         "history": (100_000, "history = [random.random() for _ in range({})]\nfor _ in range(2): history.append(0.5)"),
@@ -164,7 +175,7 @@ def growth(kernel):
             kernel.must(f"%%train growth\n{cell.format(count)}")
             return time.perf_counter() - began
 
-        show(f"Ten times the {name}", in_turn(3, ours=lambda: measure(10 * count), once=lambda: measure(count)))  # noqa: B023
+        show(f"Ten times the {name}", in_turn(3, ours=lambda: measure(10 * count), once=lambda: measure(count)))
 
 
 PARTS = {part.__name__: part for part in (steps, checkpoints, catching_up, latency, loading, growth)}

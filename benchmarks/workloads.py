@@ -3,7 +3,7 @@
 import ctypes
 import gc
 import importlib.util
-import itertools  # noqa: F401
+import itertools
 import mmap
 import os
 import random  # noqa: F401

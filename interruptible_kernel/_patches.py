@@ -21,7 +21,7 @@ def replace_attribute(owner: Any, name: str, value: object) -> Iterator[None]:
 @contextlib.contextmanager
 def override(instance: Any, members: dict[str, object]) -> Iterator[None]:
     """Give one object a subclass with these members, so that everyone who already holds it is affected."""
-    original = type(instance)
+    original: Any = type(instance)
     instance.__class__ = subclass = type(original)(
         original.__name__, (original,), {"__module__": original.__module__, **members}
     )

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import nbformat
-from kernel import wait_until
+from kernel import PATIENCE, wait_until
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 _OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -63,7 +63,7 @@ class Tab:
     def __init__(self, browser, address, token, root, path, *, app="lab", width=1280, height=1400, **options):
         self.file, self._address, self._token = root / path, address, token
         self.page = browser.new_page(viewport={"width": width, "height": height}, **options)
-        self.page.set_default_timeout(1000 * float(os.environ.get("TEST_PATIENCE", "90")))
+        self.page.set_default_timeout(1000 * PATIENCE)
         route = f"lab/workspaces/{secrets.token_hex(4)}/tree" if app == "lab" else "notebooks"
         self.page.goto(f"{address}/{route}/{path}?token={token}")
         self.page.locator(".jp-Notebook .jp-Cell").first.wait_for()

@@ -14,6 +14,8 @@ from pathlib import Path
 from jupyter_client.manager import KernelManager
 from lab import PRELUDE
 
+PATIENCE = float(os.environ.get("TEST_PATIENCE", "120"))  # seconds, before a wait counts as a hang
+
 # Steps are counted in a file. While a file called `gate` exists, a step stays open half-way.
 TICK = """
 def tick():
@@ -42,7 +44,7 @@ def wait_until(
     condition,
     what="the condition",
     meanwhile=lambda: time.sleep(0.01),
-    timeout=float(os.environ.get("TEST_PATIENCE", "90")),
+    timeout=PATIENCE,
 ):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
@@ -204,7 +206,8 @@ class Kernel:
         self.must("%unload_ext interruptible_kernel")
         self.must("%reset -f\n__spec__ = None")
         self.must(
-            "from interruptible_kernel._run import registry as _r; _r._runs.clear(); get_ipython().config.pop('TrainMagics', None)"
+            "from interruptible_kernel._run import registry as _r; _r._runs.clear(); "
+            "get_ipython().config.pop('TrainMagics', None)"
         )
         for cell in (f"import os; os.chdir({str(folder)!r})", PRELUDE, TICK, SETUP, "%load_ext interruptible_kernel"):
             self.must(cell)

@@ -76,8 +76,9 @@ def test_progress_is_given_as_text_when_nothing_shows_the_widget(kernel):
 
 def test_updates_are_a_few_a_second_however_fast_the_loop(kernel):
     kernel.must("%%train --background\nwhile True:\n    loss = random.random()")
-    updates = lambda: [
-        m["header"]["date"] for m in kernel.log if m["msg_type"] == "comm_msg" and "ik-" in str(m["content"])
-    ]  # noqa: E731
+
+    def updates():
+        return [m["header"]["date"] for m in kernel.log if m["msg_type"] == "comm_msg" and "ik-" in str(m["content"])]
+
     kernel.until(lambda: len(updates()) > 20)
     assert (updates()[20] - updates()[5]).total_seconds() > 15 / 6

@@ -52,7 +52,8 @@ def children(kernel):
 )
 def test_a_failed_fetch_is_explained_saved_and_resumed_after_a_fix(kernel, fault, settings, expected):
     kernel.must(
-        "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (2000, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))"
+        "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (2000, "
+        "resource.getrlimit(resource.RLIMIT_NOFILE)[1]))"
     )
     with_fault(kernel, fault, settings)
     text = kernel.fails("%%train\n" + loop(2))
@@ -164,7 +165,8 @@ def test_native_code_that_cannot_be_left_is_never_called_stopped(kernel):
 
 def test_warnings_of_descriptors_growth_and_a_loss_that_is_not_finite(kernel):
     kernel.must(
-        "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (1000, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))"
+        "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (1000, "
+        "resource.getrlimit(resource.RLIMIT_NOFILE)[1]))"
     )
     kernel.must("files, kept = [open(os.devnull) for _ in range(800)], []")
     leak = "kept.append(torch.ones(250_000)); time.sleep(0.04); loss = loss if len(kept) < 7 else math.nan"
@@ -183,11 +185,13 @@ def census():
     while any(thread.name.startswith("train-") for thread in threading.enumerate()): time.sleep(0.05)
     objects = gc.get_objects()
     kinds = (ipywidgets.Widget, nn.Module, torch.Tensor)
-    return [psutil.Process().num_fds(), *(sum(issubclass(type(one), kind) for one in objects) for kind in kinds)], len(objects)
+    counts = [sum(issubclass(type(one), kind) for one in objects) for kind in kinds]
+    return [psutil.Process().num_fds(), *counts], len(objects)
 def runs(count):
     for run in range(count):
         try:
-            get_ipython().run_cell_magic("train", "", SETUP + "for x, y in [(X, Y)] * 2:\\n    learn(model, opt, x, y) / " + str(run % 2))
+            cell = SETUP + "for x, y in [(X, Y)] * 2:\\n    learn(model, opt, x, y) / " + str(run % 2)
+            get_ipython().run_cell_magic("train", "", cell)
         except ZeroDivisionError:
             pass
 """
@@ -246,7 +250,8 @@ def test_doctor_names_each_bad_item(kernel):
         + """
 from interruptible_kernel._health import doctor; doctor.HANG_AFTER = 3
 open("cat.bin", "w").close()
-faults = {0: segfault, 3: lambda: 1 / len(open("cat.bin").read()), 20: threading.Event().wait, 31: lambda: X[0] * math.nan}
+faults = {0: segfault, 3: lambda: 1 / len(open("cat.bin").read()), 20: threading.Event().wait}
+faults[31] = lambda: X[0] * math.nan
 loader = DataLoader(Faulty(faults | {40: lambda: torch.ones(5), 41: lambda: "text"}, size=98), 16)
 """
     )

@@ -161,7 +161,8 @@ def test_a_stop_at_step_zero(tmp_path):
 
 def test_the_users_own_module(tmp_path, monkeypatch):
     (tmp_path / "engine.py").write_text(
-        "import torch\nSTATS = {'steps': 0}\n\n@torch.enable_grad()\ndef fit(step, loader):\n    for epoch in range(2):\n"
+        "import torch\nSTATS = {'steps': 0}\n\n@torch.enable_grad()\ndef fit(step, loader):\n    for "
+        "epoch in range(2):\n"
         "        for batch in loader:\n            step(*batch)\n            STATS['steps'] += 1\n"
     )
     monkeypatch.syspath_prepend(tmp_path)

@@ -147,7 +147,10 @@ def test_100_kills_while_checkpointing_always_leave_a_sound_checkpoint(tmp_path)
 
 def test_two_processes_cannot_write_to_one_run_and_a_dead_ones_lock_frees_itself(tmp_path):
     folder = tmp_path / "train_runs/notebook/job"
-    code = f"from interruptible_kernel._store.attempts import *; RunFolder(Path({str(folder)!r})).acquire(); print(); input()"
+    code = (
+        f"from interruptible_kernel._store.attempts import *; RunFolder(Path({str(folder)!r})).acquire(); "
+        "print(); input()"
+    )
     with subprocess.Popen([sys.executable, "-uc", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
         with pytest.raises(ik.TrainingError, match=f"process {other.pid}"):

@@ -1,4 +1,4 @@
-"""One adapter for each framework. It is imported only if the user imported its framework, and patches it only for a run.
+"""One adapter for each framework. It is imported only if the user imported the framework, and acts only in a run.
 
-An adapter is a module with `VERSIONS`, `views(module)` and `patches(module, start)`: see `protocol`.
+An adapter is a module with `NEEDS`, `views(module)` and `patches(module)`: see `protocol`.
 """

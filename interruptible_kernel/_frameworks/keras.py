@@ -1,4 +1,4 @@
-"""Keras 3 on torch. `stop_training` would end the epoch early, so the safe point is in the iterator that `fit` reads."""
+"""Keras 3 on torch. `stop_training` would end the epoch early, so the safe point is in the batches' iterator."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def patches(module: Any) -> dict[tuple[type, str], Callable[..., Any]]:
 
         def training_or_not(batches: Any) -> Iterator[Any]:
             is_training, report.is_next = report.is_next, False
-            return steps(batches) if is_training else iterate(batches)  # type: ignore[no-any-return]
+            return steps(batches) if is_training else iterate(batches)
 
         def body() -> Any:
             run.expect(given["epochs"] - given["initial_epoch"])

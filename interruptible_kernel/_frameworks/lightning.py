@@ -64,14 +64,14 @@ class _Driver:
         callback = self._callback()
         trainer.callbacks.insert(0, callback)
         undo.callback(lambda: trainer.callbacks.remove(callback))
-        changes = [(self._loop, "advance", self._step)]
+        changes: list[tuple[Any, str, object]] = [(self._loop, "advance", self._step)]
         changes += [
             (fetcher, "__iter__", lambda one: self._start_epoch(one)),
             (fetcher, "__next__", lambda one: self._draw(one)),
-        ]  # type: ignore[list-item]
-        changes += [(trainer, "num_sanity_val_steps", 0)] * self.run.is_resuming  # type: ignore[list-item]
+        ]
+        changes += [(trainer, "num_sanity_val_steps", 0)] * self.run.is_resuming
         if live := sys.modules.get("rich.live"):  # its bar would take over sys.stdout for the whole kernel
-            changes.append((live.Live, "_enable_redirect_io", lambda _: None))  # type: ignore[arg-type]
+            changes.append((live.Live, "_enable_redirect_io", lambda _: None))
         for change in changes:
             undo.enter_context(replace_attribute(*change))
 

@@ -1,6 +1,6 @@
 """The transformers Trainer. Its own resume finds the epoch and step; the state and the data's position are ours.
 
-Its way skips batches at the sampler, which gives other augmentation in workers, and needs a folder that may be half written.
+Its way skips batches at the sampler, which gives other augmentation in workers, and may pick a half-written folder.
 """
 
 from __future__ import annotations
@@ -34,7 +34,10 @@ def patches(module: Any) -> dict[tuple[type, str], Callable[..., Any]]:
             callbacks = [
                 c for c in trainer.callback_handler.callbacks if "Progress" not in type(c).__name__ and c is not report
             ]
-            counters = "_tr_loss _initial_global_step _total_loss_scalar _globalstep_last_logged current_flos control accelerator.scaler"
+            counters = (
+                "_tr_loss _initial_global_step _total_loss_scalar _globalstep_last_logged current_flos "
+                "control accelerator.scaler"
+            )
             optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
             found = {"trainer": trainer, "optimizer": optimizer, "lr_scheduler": trainer.lr_scheduler}
             return found | {"callbacks": callbacks, "counters": Attributes(trainer, counters)}

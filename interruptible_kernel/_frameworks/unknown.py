@@ -1,4 +1,4 @@
-"""A library with no adapter that iterates a DataLoader: a request for the next batch, after an update, is a safe point."""
+"""A library with no adapter that iterates a DataLoader: asking for a batch, after an update, is a safe point."""
 
 from __future__ import annotations
 

@@ -94,10 +94,14 @@ def describe(folder: Path, signal_name: str = "") -> str:
     memory = now.get("memory", [])
     if memory:
         figures = ", ".join(_text.size(used) for used, _, _ in memory)
-        observed += f"\n    Memory in its last seconds: {figures}, with {_text.size(memory[-1][1])} of {_text.size(memory[-1][2])} free."
+        left, limit = map(_text.size, memory[-1][1:])
+        observed += f"\n    Memory in its last seconds: {figures}, with {left} of {limit} free."
     paused = ", while it was paused" * (now.get("state") == "paused")
     saved = now.get("checkpoint") or "`%train list` shows any checkpoint"
-    return f", after step {step_in(folder):,}{paused}.\nObserved: {observed}\nLikely cause: {_cause(run, memory, bool(fault))}\nSaved: {saved}."
+    return (
+        f", after step {step_in(folder):,}{paused}.\nObserved: {observed}\nLikely cause: "
+        f"{_cause(run, memory, bool(fault))}\nSaved: {saved}."
+    )
 
 
 def step_in(folder: Path) -> int:
@@ -114,7 +118,10 @@ def _cause(run: dict[str, Any], memory: list[list[int]], has_fault: bool) -> str
         return "memory ran out: the system has recorded an out-of-memory kill since the run began."
     if is_tight:
         return "memory ran out: the figures point to it."
-    return "a kill from outside. The figures do not point to memory, though one sudden large allocation would not show in them."
+    return (
+        "a kill from outside. The figures do not point to memory, though one sudden large allocation would "
+        "not show in them."
+    )
 
 
 def _is_alive(run: dict[str, Any], folder: Path) -> bool:

@@ -84,14 +84,17 @@ def _of_message(text: str, observed: str) -> Diagnosis | None:
         return Diagnosis(
             observed + (f" (The limit is {usage.limit:,} descriptors.)" if usage else ""),
             "file descriptors ran out. Each batch from a worker holds one for as long as it is kept.",
-            f"keep `batch.clone()` in place of batches, close files that the dataset opens, raise `ulimit -n`, or {sharing}.",
+            "keep `batch.clone()` in place of batches, close files that the dataset opens, raise `ulimit "
+            f"-n`, or {sharing}.",
         )
     if "Bad file descriptor" in text:
         return Diagnosis(
             observed,
             "something in the dataset closes a descriptor that it does not own, or closes one twice (as some Pillow "
-            "releases do with TIFF files). It hits whichever descriptor the worker opened next, so items look fine alone.",
-            f"{_DOCTOR} finds a setting that cures it; `num_workers=0` avoids it. Upgrade the library that reads the files.",
+            "releases do with TIFF files). It hits whichever descriptor the worker opened next, so items "
+            "look fine alone.",
+            f"{_DOCTOR} finds a setting that cures it; `num_workers=0` avoids it. Upgrade the library "
+            "that reads the files.",
         )
     if re.search(r"shared memory|/torch_.*(No space|unable)|unable to (write|resize).*torch_", text):
         return _shared_memory(observed)
@@ -121,7 +124,8 @@ def _of_death(worker: Testimony, observed: str, evidence: Evidence) -> Diagnosis
             "the system ran out of memory and killed it. It recorded such a kill."
             if evidence.memory_kills
             else f"an out-of-memory kill, or another program's `kill -9`. {sign}, so memory is not proven.",
-            "fewer workers, smaller batches or `prefetch_factor=1`. Keep a large index in an array, not in a Python list.",
+            "fewer workers, smaller batches or `prefetch_factor=1`. Keep a large index in an array, not "
+            "in a Python list.",
         )
     if number in (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL):
         cause = "a crash in native code that the dataset calls, often on a corrupt file. It is not a lack of memory."

@@ -145,7 +145,10 @@ class Doctor:
             " Likely cause: the dataset closes a file descriptor that it does not own, or closes one twice."
             * descriptors
         )
-        return f"{text}\nSo the fault is in the worker set-up, not in an item.{cause}\nEach of these cured it:{_text.bullets(cures)}"
+        return (
+            f"{text}\nSo the fault is in the worker set-up, not in an item.{cause}\nEach of these cured "
+            f"it:{_text.bullets(cures)}"
+        )
 
     def _trial(self, settings: dict[str, Any]) -> str:
         label = ", ".join(f"{name}={value}" for name, value in settings.items())
@@ -185,7 +188,10 @@ class Doctor:
             )
             lines.append(f"item{'s' * (len(items) > 1)} {shown}: {problem}")
         count = len({index for index, _ in self._found})
-        return f"`{self._name}` has {count:,} bad item{'s' * (count > 1)} among {self._read:,} read:{_text.bullets(lines, 100)}"
+        return (
+            f"`{self._name}` has {count:,} bad item{'s' * (count > 1)} among {self._read:,} "
+            f"read:{_text.bullets(lines, 100)}"
+        )
 
 
 def _listed_file(dataset: Any, index: int) -> str:

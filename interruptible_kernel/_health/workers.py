@@ -106,7 +106,7 @@ def _start_witnessing(base: Path) -> None:
         file.flush()
         note = mmap.mmap(file.fileno(), _NOTE_BYTES)
     _open.append(dump)
-    fetch = _MapDatasetFetcher.fetch
+    fetch: Any = _MapDatasetFetcher.fetch
 
     def noting_fetch(fetcher: Any, indices: Any) -> Any:
         shown = f"{indices[:16]}{' and more' * (len(indices) > 16)}" if isinstance(indices, list) else str(indices)
@@ -125,7 +125,7 @@ def _start_witnessing(base: Path) -> None:
             base.with_suffix(".lost").write_text(f"{type(error).__name__}: {error}")
         traceback.print_exception(error)
 
-    _MapDatasetFetcher.fetch = noting_fetch  # type: ignore[method-assign,assignment]
+    _MapDatasetFetcher.fetch = noting_fetch  # type: ignore[method-assign]
     multiprocessing.queues.Queue._on_queue_feeder_error = staticmethod(note_lost_batch)  # type: ignore[attr-defined]
 
 

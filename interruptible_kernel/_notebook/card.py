@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from html import escape
+from pathlib import Path
 
 from .. import _text
 from .._run.status import Bar, State, Status
-from . import chart, style, summary
+from . import chart, summary
 
+_SHEET = Path(__file__).with_name("panel.css").read_text(encoding="utf-8")
+STYLE = "<style>" + re.sub(r"/\*.*?\*/|\s*\n\s*", "", _SHEET) + "</style>"
 _SIGNS = {"running": "●", "paused": "❚❚", "stalled": "▲", "stopped": "■", "finished": "✓", "failed": "✕"}
 
 
 def whole(status: Status) -> str:
     """With no widget round it: what a saved or exported notebook shows."""
-    return f'{style.SHEET}<div class="ik-panel tex2jax_ignore mathjax_ignore">{head(status)}{body(status)}</div>'
+    return f'{STYLE}<div class="ik-panel tex2jax_ignore mathjax_ignore">{head(status)}{body(status)}</div>'
 
 
 def head(status: Status) -> str:
@@ -33,10 +37,12 @@ def head(status: Status) -> str:
         )
     path = escape(_text.path(status.checkpoint.path)) if status.checkpoint else ""
     return (
-        f'<div class="ik-{tone}"><div class="ik-top"><span class="ik-name">{_plain(status.name)}</span>'
+        f'<div class="ik-{tone}"><div class="ik-top"><span class="ik-name">{chart.plain(status.name)}</span>'
         f'<span class="ik-state"><span aria-hidden="true">{_SIGNS[tone]}</span>{summary.state(status)}</span>'
-        f'<span class="ik-saved" title="{path}"><span class="ik-quiet">checkpoint</span> {summary.saved(status)}</span></div>'
-        f'<div class="ik-bars">{"".join(map(_bar, status.bars))}</div>{_facts(facts, "ik-facts")}{"".join(alerts)}</div>'
+        f'<span class="ik-saved" title="{path}"><span class="ik-quiet">checkpoint</span> '
+        f"{summary.saved(status)}</span></div>"
+        f'<div class="ik-bars">{"".join(map(_bar, status.bars))}</div>'
+        f"{_facts(facts, 'ik-facts')}{''.join(alerts)}</div>"
     )
 
 
@@ -65,7 +71,7 @@ def _bar(bar: Bar) -> str:
         fill, count = 'class="ik-fill ik-open"', f"{done:,}"
     known = f' aria-valuenow="{bar.done}" aria-valuemax="{bar.total}"' if bar.total else ""
     return (
-        f'<span class="ik-quiet">{_plain(bar.label)}</span><div class="ik-track" role="progressbar" '
+        f'<span class="ik-quiet">{chart.plain(bar.label)}</span><div class="ik-track" role="progressbar" '
         f'aria-label="{escape(bar.label)}"{known}><div {fill}></div></div><span class="ik-count">{count}</span>'
     )
 
@@ -78,7 +84,4 @@ def _facts(facts: list[tuple[str, str]], classes: str) -> str:
 def _alert(tone: str, text: str) -> str:
     """The first line or two: the whole notice is in the cell's output."""
     brief = _text.clip(" ".join(line.strip(" -") for line in text.strip().splitlines()[:2]), 240)
-    return f'<div class="ik-alert ik-{tone}">⚠ {_plain(brief.replace("`", ""))}</div>'
-
-
-_plain = chart.plain
+    return f'<div class="ik-alert ik-{tone}">⚠ {chart.plain(brief.replace("`", ""))}</div>'

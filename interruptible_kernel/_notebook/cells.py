@@ -10,7 +10,7 @@ from .._run.cell import Cell
 
 
 def prepare(shell: Any, line: str, text: str) -> Cell:
-    # IPython drops leading blank lines. They go back in, after one for `%%train`, so that line numbers are the editor's.
+    # IPython drops leading blank lines. They go back in, with one for `%%train`, to keep the editor's line numbers.
     blank = 1 + text[: len(text) - len(text.lstrip())].count("\n")
     if text.lstrip().startswith("%%"):
         raise BadInput(

@@ -53,8 +53,9 @@ class _NeverAutomagic(PrefilterChecker):
     """Without its `%`, `train` is the user's name: IPython would take `train: Dataset = ...` for the magic."""
 
     def __init__(self, **arguments: Any) -> None:
-        super().__init__(priority=650, **arguments)
+        super().__init__(priority=650, **arguments)  # type: ignore[no-untyped-call]
 
     def check(self, line_info: Any) -> Any:
         is_ours = line_info.ifun.partition(".")[0] == "train" and not line_info.esc
-        return self.prefilter_manager.get_handler_by_name("normal") if is_ours else None
+        manager: Any = self.prefilter_manager
+        return manager.get_handler_by_name("normal") if is_ours else None

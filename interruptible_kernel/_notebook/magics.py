@@ -66,7 +66,7 @@ class TrainMagics(Magics):
     def tell_of_crashes(self) -> None:
         self._notebook.obituaries.tell_of_crashes(self._place(Arguments([], {})))
 
-    @cell_magic("train")
+    @cell_magic("train")  # type: ignore[arg-type]
     def train_cell(self, line: str, cell: str) -> object:
         """Run a training loop so that stopping costs neither the kernel nor the work.
 
@@ -88,7 +88,7 @@ class TrainMagics(Magics):
         run = self._notebook.start(prepare(self.shell, line, cell), options)
         return None if "--background" in given.flags or self.background else self._notebook.wait(run)
 
-    @line_magic("train")
+    @line_magic("train")  # type: ignore[arg-type]
     def train_line(self, line: str) -> object:
         """Control a run. NAME defaults to the latest.
 
@@ -113,7 +113,7 @@ class TrainMagics(Magics):
         handle: Callable[[Arguments], object] = getattr(self, f"_{verb}")
         return handle(arguments.parse(rest, f"%train {verb}", _VERB_FLAGS[verb]))
 
-    @line_magic("%train")
+    @line_magic("%train")  # type: ignore[arg-type]
     def misplaced(self, line: str) -> None:
         """What IPython calls when `%%train` is not on a cell's first line."""
         raise BadInput(

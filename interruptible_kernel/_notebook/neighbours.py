@@ -67,17 +67,20 @@ class Neighbours:
             )
             if touched:
                 _warn(
-                    f"This cell {' and '.join(touched)} beside the background run {name}, which shares them: its result "
+                    f"This cell {' and '.join(touched)} beside the background run {name}, which shares "
+                    "them: its result "
                     "may now differ from an undisturbed run's. To work safely, `%train pause` first."
                 )
         elif control.state is State.paused:
             if own := sorted(key for key in changed if in_use.get(key)):
                 _warn(
-                    f"This cell rebound {_text.names(own)} of the paused run {name}. The loop gets its own back when it resumes."
+                    f"This cell rebound {_text.names(own)} of the paused run {name}. The loop gets its "
+                    "own back when it resumes."
                 )
             if others := sorted(changed - set(own)):
                 _warn(
-                    f"This cell rebound {_text.names(others)}, which the paused run {name} uses. Where the loop reads the "
+                    f"This cell rebound {_text.names(others)}, which the paused run {name} uses. Where "
+                    "the loop reads the "
                     "name it will get the new value; objects that it already holds, such as an optimizer, keep the old."
                 )
 

@@ -114,7 +114,8 @@ class Notebook:
         control.force()
         if not control.wait_for(lambda: not control.state._is_live, _FORCE_TIME):
             raise TrainingError(
-                f"`{control.options.name}` is not stopped: it is in a call that cannot be left from outside.{control.where()}\n"
+                f"`{control.options.name}` is not stopped: it is in a call that cannot be left from "
+                f"outside.{control.where()}\n"
                 "It will stop as soon as that call returns. If it never does, restart the kernel and resume from the "
                 f"last checkpoint{f', {control.checkpoint}' if control.checkpoint else ' (there is none yet)'}."
             )

@@ -10,7 +10,7 @@ import ipywidgets as widgets
 
 from .._run.control import Control
 from .._run.status import State, Status
-from . import card, style
+from . import card
 
 
 class Panel:
@@ -26,7 +26,7 @@ class Panel:
             "Force": self._button("Force", "bolt", "Give up on the current step, without a checkpoint", control.force),
         }
         self._buttons["Force"].button_style = "danger"
-        self._head, self._body, css = widgets.HTML(), widgets.HTML(), widgets.HTML(style.SHEET)
+        self._head, self._body, css = widgets.HTML(), widgets.HTML(), widgets.HTML(card.STYLE)
         css.layout.display = "none"
         self._row = widgets.HBox(list(self._buttons.values()), layout={"flex_flow": "row wrap"})
         self._row.add_class("ik-buttons")

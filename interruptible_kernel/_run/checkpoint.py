@@ -61,7 +61,10 @@ class Checkpoint:
                         variables[name] = decoder.decode(saved)
         objects = self.contents["objects"]
         return {
-            **{"format": self.contents["format"], "step": self.step, "finished": self.is_finished, "objects": objects},
+            "format": self.contents["format"],
+            "step": self.step,
+            "finished": self.is_finished,
+            "objects": objects,
             "variables": {name: value for name, value in variables.items() if name not in objects},
         }
 

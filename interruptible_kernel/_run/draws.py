@@ -334,7 +334,7 @@ def sources_of(iterable: Any, depth: int = 0) -> Iterator[Any]:
     if depth > 3:
         return
     if isinstance(iterable, Counted):
-        inner = [iterable._iterator]
+        inner: list[Any] = [iterable._iterator]
     elif type(iterable) in (*_SEE_THROUGH, itertools.cycle):
         inner = [p for item in gc.get_referents(iterable) for p in (item if type(item) is tuple else [item])]
         inner = [part for part in inner if hasattr(type(part), "__next__")]
@@ -359,7 +359,7 @@ def length_of(iterable: Any) -> int | None:
 
 
 def _safe_length(source: Any) -> int:
-    if kinds.is_loader(source) and getattr(source, "_dataset_kind", 0):
+    if kinds.is_loader(source) and getattr(source, "_dataset_kind", None):
         # len() on a loader over a stream would make it warn later, if the stream turns out longer.
         return -(-len(source.dataset) // (source.batch_size or 1))
     return len(source)

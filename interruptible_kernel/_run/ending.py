@@ -100,10 +100,12 @@ class Ending:
         lines = [f"Failed at {at}.", explanation, f"Saved: {kept}"]
         if session.checkpoint:
             lines.append(
-                f"After a fix, continue with `%train resume`, or with `{resume_line(session.options)}` if you edit this cell."
+                f"After a fix, continue with `%train resume`, or with `{resume_line(session.options)}` if "
+                "you edit this cell."
             )
         lines.append(
-            "The error is `ik.get().error`. Its traceback keeps the step's tensors for `%debug`; `%train stop` drops it."
+            "The error is `ik.get().error`. Its traceback keeps the step's tensors for `%debug`; `%train "
+            "stop` drops it."
         )
         return "\n".join(filter(None, lines))
 

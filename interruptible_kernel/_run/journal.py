@@ -149,7 +149,7 @@ class Journal:
         """`samples = []` and then a loop that fills it: the list is an input, made by the loop."""
         grown = {}
         for name, seen in entry.seen.items():
-            value = variables.get(name)
+            value: Any = variables.get(name)
             mark = self._marks.of(value) if id(value) == seen.identity else None
             if mark and mark.kind in _DATA and (entry.whole or name in entry.site.binds) and mark.shape is None:
                 is_changed = (

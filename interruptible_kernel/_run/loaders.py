@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import multiprocessing
 import operator
 import os
@@ -67,7 +68,7 @@ class Loaders:
             # Another cell's pass would rewind the run's own iterator and use up its workers' random numbers.
             return loader._get_iterator() if loader in self.passes else original(loader)
 
-        data.DataLoader.__iter__ = __iter__  # type: ignore[method-assign,assignment]
+        data.DataLoader.__iter__ = __iter__  # type: ignore[method-assign]
         try:
             yield
         finally:
@@ -205,7 +206,7 @@ def make_deaf(iterator: Any, *, is_idle: bool) -> None:
     iterator._is_deaf = True
     if not is_idle:
         for queue, worker in zip(queues, workers_of(iterator), strict=True):
-            queue.put = lambda message, queue=queue: (vars(queue).pop("put"), queue.put(_Carrier(message)))
+            queue.put = functools.partial(_put_with_carrier, queue)
             with contextlib.suppress(OSError, AttributeError):
                 os.setpgid(worker.pid, worker.pid)  # covers a forked worker until that message is sent
         return
@@ -214,6 +215,11 @@ def make_deaf(iterator: Any, *, is_idle: bool) -> None:
     waiting = len(queues)
     while waiting:
         waiting -= isinstance(iterator._get_data()[0], resume)
+
+
+def _put_with_carrier(queue: Any, message: object) -> None:
+    del queue.put
+    queue.put(_Carrier(message))
 
 
 class _Carrier:

@@ -184,8 +184,12 @@ def read_table(path: Path | None, more: str = "") -> dict[str, list[float]]:
     steps = sorted(rows)
     columns = {name + "_" * (name == "step"): [rows[step].get(name, math.nan) for step in steps] for name in names}
     if "lr" in columns:
-        columns["lr"] = list(itertools.accumulate(columns["lr"], lambda last, rate: last if math.isnan(rate) else rate))
+        columns["lr"] = list(itertools.accumulate(columns["lr"], _unless_missing))
     return {"step": list(steps), **columns}
+
+
+def _unless_missing(last: float, value: float) -> float:
+    return last if math.isnan(value) else value
 
 
 def _cell(name: str) -> str:

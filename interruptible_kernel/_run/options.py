@@ -34,7 +34,7 @@ class Options:
     notebook_file: str = ""
     resume: bool = False
     source: Path | None = None
-    every: Every = Every()  # noqa: RUF009
+    every: Every = Every()
     keep: int = 2
     track: tuple[str, ...] = ()
     exclude: frozenset[str] = frozenset()

@@ -48,7 +48,7 @@ class Run:
     @property
     def checkpoint(self) -> Path | None:
         """The newest checkpoint that is safely on disk."""
-        return self._control.checkpoint and self._control.checkpoint.path
+        return self._control.checkpoint.path if self._control.checkpoint else None
 
     def pause(self) -> None:
         """Finish the step, checkpoint and hold."""

@@ -89,7 +89,10 @@ class Resume:
 
     def _refuse(self, error: Exception, found: Checkpoint) -> None:
         path = _text.argument(_text.path(found.path))
-        advice = f"`%train load {path}` loads the state into objects that fit it, without training; plain `%%train` starts afresh."
+        advice = (
+            f"`%train load {path}` loads the state into objects that fit it, without training; plain "
+            "`%%train` starts afresh."
+        )
         if isinstance(error, ResumeRefused):
             raise ResumeRefused(f"Cannot resume. {error}\nNothing was changed. {advice}") from None
         if not isinstance(error, TrainingError):
@@ -106,7 +109,10 @@ class Resume:
             return found[0]
         hint = ""
         if namesake:
-            hint = f" Another notebook has a run of this name: `--from {_text.argument(_text.path(namesake.folder))}` continues it."
+            hint = (
+                " Another notebook has a run of this name: `--from "
+                f"{_text.argument(_text.path(namesake.folder))}` continues it."
+            )
         session.tell(
             f"There is no checkpoint of `{session.options.name}` to resume, so it starts from the beginning.{hint}"
         )
@@ -188,7 +194,7 @@ class Resume:
         definitions = [
             node for node in session.cell.tree.body if isinstance(node, Definition | ast.Import | ast.ImportFrom)
         ]
-        missing = [
+        missing: list[ast.stmt] = [
             node for node in definitions if not session.scope.site_of[node].binds <= session.marks.namespace.keys()
         ]
         with contextlib.suppress(Exception):  # one that needs a result of the cell is reported as missing below

@@ -156,7 +156,8 @@ class Saver:
             tell(f"Checkpoints hold {objects}the random state and {len(snapshot.variables)} other variables.")
             if snapshot.frozen and not self._control.options.skips_frozen:
                 tell(
-                    f"{_text.size(snapshot.frozen)} of each checkpoint is frozen weights. If your set-up loads them, `--skip-frozen` leaves them out."
+                    f"{_text.size(snapshot.frozen)} of each checkpoint is frozen weights. If your set-up "
+                    "loads them, `--skip-frozen` leaves them out."
                 )
             if snapshot.unmatched:
                 tell(
@@ -165,7 +166,8 @@ class Saver:
                 )
         for name in snapshot.large.keys() - self._told:
             tell(
-                f"`{name}` adds {_text.size(snapshot.large[name])} to each checkpoint. If a resume can do without it: `--exclude {name}`."
+                f"`{name}` adds {_text.size(snapshot.large[name])} to each checkpoint. If a resume can do "
+                f"without it: `--exclude {name}`."
             )
         problems = [problem for problem in snapshot.record["problems"] if problem not in self._told]
         if problems and not snapshot.record.get("finished"):

@@ -91,7 +91,7 @@ class Session(Control):
         return stacks.describe(thread.stack_of(self.thread))
 
     def output_file(self) -> Path | None:
-        return self.saver.attempt and self.saver.attempt.folder / OUTPUT
+        return self.saver.attempt.folder / OUTPUT if self.saver.attempt else None
 
     def is_training_thread(self) -> bool:
         return threading.current_thread() is self.thread
@@ -381,7 +381,8 @@ class Session(Control):
             if not self.tracer.roles.cell_effects.loops:
                 self.tell(
                     "No loop can be seen in this cell or in your functions that it calls, so there may be nowhere safe "
-                    "to pause. If a library trains from a DataLoader, the run can still stop between its batches. Otherwise "
+                    "to pause. If a library trains from a DataLoader, the run can still stop between its "
+                    "batches. Otherwise "
                     "an interrupt ends the cell as usual, and a checkpoint is written when it finishes.",
                     is_warning=True,
                 )

@@ -120,8 +120,13 @@ class Capture:
         ]
         scope = frame.scope
         return {
-            **{"name": scope.name, "signature": scope.signature, "outline": outline(scope), "serial": frame.serial},
-            **{"arguments": frame.arguments, "work": frame.work, "variables": saved},
+            "name": scope.name,
+            "signature": scope.signature,
+            "outline": outline(scope),
+            "serial": frame.serial,
+            "arguments": frame.arguments,
+            "work": frame.work,
+            "variables": saved,
         }
 
     def _add_globals(self, saved: Record, done: set[str]) -> None:
@@ -189,8 +194,13 @@ class Capture:
         if isinstance(loop.site.comprehension, ast.DictComp) and len(kept) % 2:
             kept.pop()  # a key whose value is still being worked out
         return {
-            **{"site": loop.site.index, "role": loop.role.value, "passes": passes, "pass": loop.pass_id},
-            **{"inside": loop.is_inside and not repeat_pass, "work": loop.work, "pass_work": loop.pass_work},
+            "site": loop.site.index,
+            "role": loop.role.value,
+            "passes": passes,
+            "pass": loop.pass_id,
+            "inside": loop.is_inside and not repeat_pass,
+            "work": loop.work,
+            "pass_work": loop.pass_work,
             "first_call": loop.first_call,
             "draws": loop.draws and self._trail(loop.draws, loop.draws.count - repeat_pass),
             "kept": self._encoder.variable(f"the comprehension on line {loop.site.line}", kept),

@@ -154,18 +154,19 @@ class Supervisor:
         doing = "waiting for the loader" if awaits_loader else "not waiting for the loader"
         text = f"No step has ended for {_text.duration(seconds)}. The run is {doing}, at:{stacks.describe(stack)}"
         found = diagnosis.explain_hang(self._question(live_stacks=True)) if awaits_loader else None
-        found = found or "Likely cause: the call on that line is slow, or waits for something that will not come."
+        cause = found or "Likely cause: the call on that line is slow, or waits for something that will not come."
         saved = f"step {session.checkpoint.step:,}, in {session.checkpoint}" if session.checkpoint else "nothing yet"
         session.activity = "stalled"
         session.tell(
-            f"{text}\n{found}\nSaved: {saved}. Nothing was killed; `%train stop --force` gets out.", is_warning=True
+            f"{text}\n{cause}\nSaved: {saved}. Nothing was killed; `%train stop --force` gets out.", is_warning=True
         )
 
     def _not_finite(self, name: str, step: int, value: float) -> None:
         if "loss" in name.lower() and not self._has_told_not_finite:
             self._has_told_not_finite = True
             self._session.tell(
-                f"`{name}` stopped being finite at step {step:,} ({value}). Likely cause: too high a learning rate, or a "
+                f"`{name}` stopped being finite at step {step:,} ({value}). Likely cause: too high a "
+                "learning rate, or a "
                 "NaN in the data, which `%train doctor LOADER` finds. The last checkpoint with finite weights is kept.",
                 is_warning=True,
             )

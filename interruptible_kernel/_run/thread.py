@@ -49,7 +49,7 @@ def ignore_interrupts_here() -> None:
 
 @contextlib.contextmanager
 def allowing_signal_handlers() -> Iterator[None]:
-    """Only the main thread may install one. The run has its own for those signals, so the call is accepted and dropped."""
+    """Only the main thread may install one. The run has its own handlers, so the call is accepted and dropped."""
     install, training = signal.signal, threading.current_thread()
 
     def maybe_install(number: int, handler: Any) -> Any:

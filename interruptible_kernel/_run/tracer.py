@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -256,7 +256,8 @@ class Tracer:
 
     def _is_between_steps(self) -> bool:
         step, frame = self.step, self.step_frame
-        assert step and frame
+        assert step
+        assert frame
         if any(loop.role is _INNER for open_frame in self.frame.stack() for loop in open_frame.loops):
             return False
         return self.roles.is_between_steps(step, frame, self.journal.work != step.pass_work)
@@ -484,7 +485,7 @@ class Tracer:
 
     # Comprehensions
 
-    def iterate(self, site: Site, source: Any) -> Iterator[Any]:
+    def iterate(self, site: Site, source: Iterable[Any]) -> Iterator[Any]:
         frame = self.frame
         if self.step is not None and not self.replay and not self.roles.needs_a_look(site, frame, self.step):
             return iter(source)

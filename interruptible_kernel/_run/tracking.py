@@ -15,7 +15,10 @@ from .._state.marks import Marks
 from .frames import UNBOUND, Frame, Loop, value_at
 from .metrics import Metrics
 
-_WORDS = r"loss|losses|acc|accs|accuracy|accuracies|err|error|f1|auc|iou|dice|mae|mse|rmse|ppl|perplexity|reward|elbo|nll|kl|psnr|bleu"
+_WORDS = (
+    r"loss|losses|acc|accs|accuracy|accuracies|err|error|f1|auc|iou|dice|mae|mse|rmse|ppl|perplexity|reward|"
+    r"elbo|nll|kl|psnr|bleu"
+)
 _FIGURE = re.compile(rf"(^|[_./ ])({_WORDS})($|[_./ \d]|(?-i:[A-Z]))|loss", re.I)
 _NOT_A_FIGURE = re.compile(r"best|min_|max_|prev|last_|old_|_fn|func|weight|scale|running|total_|_total|sum|cum", re.I)
 _HISTORY = re.compile(r"hist|log|metric|stat|result|record", re.I)

@@ -70,7 +70,7 @@ def _source_in(text: str, filename: str, code: CodeType) -> Source | None:
             continue
         for node in ast.walk(statement):
             if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-                first_line = min(part.lineno for part in (node, *node.decorator_list))
+                first_line = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
                 if first_line == code.co_firstlineno:
                     source = Source(node, statement, module, code)
                     compiled = source.compile_with(node.body)

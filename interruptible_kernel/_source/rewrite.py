@@ -18,9 +18,11 @@ from __future__ import annotations
 import ast
 import copy
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 from .sites import Comprehension, Definition, Scope, Site, drawn_from, last_name
+
+_Located = TypeVar("_Located", bound=ast.stmt | ast.expr)
 
 
 class Rewriter:
@@ -121,7 +123,7 @@ class Rewriter:
             return node
         if isinstance(node, Comprehension):
             return self._comprehension(node) if node.generators[0] in self._scope.site_of else node
-        changed = copy.copy(node)
+        changed: Any = copy.copy(node)
         for name, value in ast.iter_fields(node):
             if name != "annotation":
                 setattr(changed, name, self._expression(value))
@@ -157,7 +159,7 @@ class Rewriter:
         return ast.copy_location(self._hook("collected", first, node), original)
 
 
-def _placed(node: Any, where: ast.stmt | ast.ExceptHandler) -> Any:
+def _placed(node: _Located, where: ast.stmt | ast.ExceptHandler) -> _Located:
     """Give added code the first line of `where`, with no columns for a traceback to underline."""
     node.lineno = node.end_lineno = where.lineno
     node.col_offset = node.end_col_offset = where.col_offset

@@ -63,7 +63,8 @@ class Encoder:
         if index is None:
             index = self._indexes[key] = len(self.nodes)
             self._alive.append(value)
-            self.nodes.append(node := {})
+            node: Node = {}
+            self.nodes.append(node)
             self._fill(node, value)
         return [index]
 
@@ -282,10 +283,7 @@ class Encoder:
         if described is not None:
             node["draws"] = described
         elif len(self._path) == 1 and not is_user_class(type(iterator)):
-            self.originals: list[torch.Tensor] = []
-        self.skipped: list[object] = []  # inputs
-        self.frozen_bytes = 0
-        self.untracked_iterators.add(str(self._path[0]))
+            self.untracked_iterators.add(str(self._path[0]))
 
     def _file(self, node: Node, file: Any, mark: Mark | None) -> None:
         with contextlib.suppress(OSError, ValueError):

@@ -147,7 +147,7 @@ def is_tunable(value: object) -> bool:
 
 
 def is_lazy(value: object) -> bool:
-    return isinstance(value, nn.parameter.UninitializedTensorMixin)
+    return isinstance(value, nn.UninitializedParameter | nn.UninitializedBuffer)
 
 
 def is_dataset(value: object) -> bool:

@@ -53,9 +53,7 @@ def _stateful(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             isinstance(value, torch.nn.Module)
             or kinds.is_tunable(value)
             or (kind is Kind.PROTOCOL and "Progress" not in type(value).__name__)
-        ):
-            yield path, value
-        elif kind is Kind.TENSOR and value.requires_grad and value.is_leaf:
+        ) or (kind is Kind.TENSOR and value.requires_grad and value.is_leaf):
             yield path, value
         elif kind in (Kind.SEQUENCE, Kind.MAPPING) and depth < 3 and len(value) <= 1000:
             parts = kinds.parts(value, kind).items()

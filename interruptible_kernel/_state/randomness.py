@@ -7,7 +7,7 @@ import ctypes
 import json
 import random
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -94,10 +94,10 @@ class Probe:
 
     def __init__(self, generator: Any) -> None:
         self.generator = generator
-        self.read = lambda: state_of(generator)
+        self.read: Callable[[], Any] = lambda: state_of(generator)
         self._raw: tuple[int, int] | None = None
         if isinstance(generator, random.Random):
-            self.read = generator.getstate  # type: ignore[assignment]
+            self.read = generator.getstate
         elif type(bits := getattr(generator, "_bit_generator", None)).__name__ == "MT19937":
             self._raw = bits.ctypes.state_address, 625 * 4  # type: ignore[union-attr]
             self.read = lambda raw=self._raw: ctypes.string_at(*raw)  # type: ignore[misc]

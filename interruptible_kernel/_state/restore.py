@@ -114,7 +114,7 @@ class Restorer:
 
     def _missing(self, node: Node, live: Any, path: str) -> Any:
         if not self._early:
-            what = node.get("cls", node.get("name", "")).rpartition(":")[2]
+            what = str(node.get("cls", node.get("name", ""))).rpartition(":")[2]
             self.report.reasons.append(f"`{path}` ({what}) could not be made again")
         return live
 
@@ -183,11 +183,11 @@ class Restorer:
         if self._is_kept_fixture(node, live):
             return live
         fits = values.name_of(type(live)) == node["cls"]
-        cls = type(live) if fits else _SEQUENCES.get(node["cls"]) or _subclass(node["cls"], tuple, list)
+        cls: Any = type(live) if fits else _SEQUENCES.get(node["cls"]) or _subclass(node["cls"], tuple, list)
         present = list(live) if fits and not isinstance(live, set | frozenset) else []
         if issubclass(cls, list | set | collections.deque):
             if not fits or getattr(live, "maxlen", None) != node.get("maxlen"):
-                live = collections.deque(maxlen=node["maxlen"]) if "maxlen" in node else cls.__new__(cls)
+                live = collections.deque(maxlen=node["maxlen"]) if "maxlen" in node else _empty(cls)
             self._settle(index, live)
         if "packed" in node:
             items = self.graph.unpacked(node, self.placer.device(node))
@@ -203,8 +203,8 @@ class Restorer:
             return live
         if any(item is MISSING for item in items):
             return live
-        is_named = hasattr(cls, "_fields")
-        return tuple.__new__(cls, items) if is_named else cls(items)
+        is_named = hasattr(cls, "_make")
+        return cls._make(items) if is_named else cls(items)
 
     def _mapping(self, index: int, node: Node, live: Any, path: str) -> Any:
         if not isinstance(live, dict) or values.name_of(type(live)) != node["cls"]:
@@ -393,6 +393,10 @@ def _short_name(name: str) -> str:
 def _subclass(name: str, base: type, otherwise: type) -> Any:
     cls = values.look_up(name)
     return cls if can_be_rebuilt(cls) and issubclass(cls, base | otherwise) else base
+
+
+def _empty(cls: Any) -> Any:
+    return cls.__new__(cls)
 
 
 def _refill(live: Any, items: list[Any]) -> None:

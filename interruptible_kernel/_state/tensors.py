@@ -90,7 +90,7 @@ def writer(node: Node, saved: torch.Tensor, live: torch.Tensor, grad: torch.Tens
             if kinds.is_lazy(live):
                 live.materialize(saved.shape)  # type: ignore[attr-defined]
             if live.layout is torch.strided and 0 in live.stride() and live.numel() > 1:
-                live.set_(saved.to(live.device, copy=True))  # an expanded tensor cannot be written to
+                live.data = saved.to(live.device, copy=True)  # an expanded tensor cannot be written to
             elif not live.is_quantized:
                 live.copy_(saved)
         live.requires_grad_(node.get("requires_grad", False))

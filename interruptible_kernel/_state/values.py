@@ -70,7 +70,7 @@ def decode(tag: str, data: Any) -> Any:
         return numpy.frombuffer(bytes.fromhex(data[1]), data[0])[0] if data[1] else numpy.dtype(data[0]).type()
     if tag == "enum":
         cls = look_up(data[0])
-        return cls[data[1]] if isinstance(cls, enum.EnumType) and data[1] in cls.__members__ else data[1]  # type: ignore[index]
+        return cls[data[1]] if isinstance(cls, enum.EnumType) and data[1] in cls.__members__ else data[1]
     return _CODECS[tag][2](data)
 
 

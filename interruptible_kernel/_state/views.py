@@ -1,4 +1,4 @@
-"""The part of a framework's object that is state. Adapters say which; the rest is machinery that its code makes again."""
+"""The part of a framework's object that is state. Adapters say which; its own code makes the rest again."""
 
 from __future__ import annotations
 
@@ -40,6 +40,5 @@ def assign(owner: Any, name: str, value: object) -> None:
     setattr(functools.reduce(getattr, path, owner.owner if type(owner) is Attributes else owner), last, value)
 
 
-@functools.lru_cache(maxsize=2048)
 def is_from_a_framework(cls: type) -> bool:
     return any(str(base.__module__).partition(".")[0] in FRAMEWORKS for base in cls.__mro__)

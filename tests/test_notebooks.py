@@ -1,0 +1,47 @@
+"""Every notebook runs from top to bottom under nbconvert, with text and pictures in place of widgets."""
+
+import os
+import subprocess
+import sys
+
+import nbformat
+import pytest
+from lab import HERE
+
+SAYS = {
+    "quickstart": ["Finished 3,600 steps", "val_acc"],
+    "gan": ["Finished 725 steps", "loss_g"],
+    "restart": ["bit for bit"],
+    "troubleshooting": ["loading item 137", "137.npy", ": exact.", "loading items [50, 51", "Finished 20 steps"],
+    "distilgpt2": ["Stopped at epoch 1/1, batch 9/20", ": exact.", "Finished 20 steps"],
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(path.stem, marks=[pytest.mark.frameworks] * ("gpt" in path.stem))
+        for path in sorted(HERE.parent.glob("notebooks/*.ipynb"))
+    ],
+)
+@pytest.mark.timeout(900)
+def test_notebook(name, tmp_path):
+    copy = tmp_path / f"{name}.ipynb"
+    copy.write_bytes((HERE.parent / "notebooks" / copy.name).read_bytes())
+    env = {**os.environ, "OMP_NUM_THREADS": "1", "JUPYTER_PREFER_ENV_PATH": "1"}
+    env["PATH"] = os.path.dirname(sys.executable) + os.pathsep + env["PATH"]
+    command = [
+        sys.executable,
+        "-m",
+        "nbconvert",
+        "--execute",
+        "--inplace",
+        "--ExecutePreprocessor.iopub_timeout=60",
+        copy,
+    ]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    outputs = str([cell.get("outputs") for cell in nbformat.read(copy, 4).cells])
+    assert [text for text in SAYS[name] if text not in outputs] == []
+    assert "<svg" in outputs
+    assert "widget-view" not in outputs
