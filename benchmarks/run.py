@@ -1,4 +1,4 @@
-"""Measures what safety costs, in a real kernel: `.venv/bin/python benchmarks/run.py [PART ...]`.
+"""Measures what safety costs, in a real kernel: `python benchmarks/run.py [PART ...]`.
 
 Contenders take turns within one run. Each row gives medians, and the ratio that the target is about.
 """
@@ -18,7 +18,7 @@ sys.path.insert(0, str(HERE.parent / "tests"))
 
 from kernel import Kernel  # noqa: E402
 
-ROUNDS = 5
+ROUNDS = 3
 EPOCHS = (
     "for epoch in range({}):\n    for x, y in loader:\n        loss = F.cross_entropy(model(x), y)\n        "
     "opt.zero_grad(); loss.backward(); opt.step()\n"

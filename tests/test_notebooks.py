@@ -12,7 +12,7 @@ SAYS = {
     "quickstart": ["Finished 3,600 steps", "val_acc"],
     "gan": ["Finished 725 steps", "loss_g"],
     "restart": ["bit for bit"],
-    "troubleshooting": ["loading item 137", "137.npy", ": exact.", "loading items [50, 51", "Finished 20 steps"],
+    "troubleshooting": ["loading item 137", "137.npy", ": exact.", "No step has ended", "Finished 20 steps"],
     "distilgpt2": ["Stopped at epoch 1/1, batch 9/20", ": exact.", "Finished 20 steps"],
 }
 

@@ -59,6 +59,10 @@ def patches(module: Any) -> dict[tuple[type, str], Callable[..., Any]]:
         def steps(batches: Any) -> Iterator[Any]:
             if run.is_resuming:
                 batches.data_adapter._epoch = run.note["shuffle"]
+                for callback, had_begun in zip(callbacks, run.note["monitors"], strict=False):
+                    if had_begun and getattr(callback, "monitor_op", 0) is None:
+                        callback._set_monitor_op()  # or it would later, and negate the restored `min_delta` again
+            run.note["monitors"] = [getattr(callback, "monitor_op", None) is not None for callback in callbacks]
             run.note["shuffle"] = getattr(batches.data_adapter, "_epoch", 0)  # the seed of the epoch's order
             feed = run.feed(
                 lambda: iterate(batches), batches.num_batches and -(-batches.num_batches // batches.steps_per_execution)
@@ -80,7 +84,15 @@ def patches(module: Any) -> dict[tuple[type, str], Callable[..., Any]]:
         def body() -> Any:
             run.expect(given["epochs"] - given["initial_epoch"])
             given.update(initial_epoch=given["initial_epoch"] + run.epoch, callbacks=[*callbacks, report])
-            with replace_attribute(iterators, "__iter__", training_or_not):
+            results = keras.Model._get_metrics_result_or_logs
+
+            def results_or_logs(one: Any, logs: Any) -> Any:
+                return results(one, logs or one.get_metrics_result())  # no logs, if resumed after an epoch's last step
+
+            with (
+                replace_attribute(iterators, "__iter__", training_or_not),
+                replace_attribute(keras.Model, "_get_metrics_result_or_logs", results_or_logs),
+            ):
                 return original(*call.args, **call.kwargs)
 
         run, report = start(state), Report()

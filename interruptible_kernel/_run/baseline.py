@@ -37,7 +37,7 @@ class Baseline:
         for name, (first, left) in earlier.replaced.items() if earlier else ():
             if id(namespace.get(name)) == left:
                 namespace[name] = first
-        marks.inherited = {id(mark.get()): mark for mark in earlier.marks} if earlier else {}
+        marks.inherited = {id(mark.get()): mark for mark in earlier.marks if mark.get() is not None} if earlier else {}
         roots = {name: namespace[name] for name in self.names - own if name in namespace}
         found = marks.survey(roots)
         self.marks = found.marks

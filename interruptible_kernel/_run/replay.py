@@ -50,7 +50,7 @@ class Replay:
         self._tainted: set[tuple[Frame, str]] = set()  # variables that an edit has reached
         self._inside: Loop | None = None
         self._has_item = False
-        self._is_earlier_call = False
+        self._is_earlier_call = self._has_skipped_structure = False
 
     def prepare(self, history: Sequence[str]) -> None:
         """All that can be checked before any of the cell runs."""
@@ -216,6 +216,9 @@ class Replay:
         self._journal.work, self._journal.steps = record["work"], record["steps"]
         is_source = script.is_open(site, frame.loops) or (line is script.path and site.last > site.index)
         if not record["rerun"] or (not is_source and line is not script.path and self._is_done_already(frame, line)):
+            if record["rerun"]:
+                self._carry_over(frame, line)
+                return False
             passes = tuple(record["passes"])
             frame.entries.append(
                 Entry(record["serial"], site, passes, record["work"], record["steps"], record["early"], rerun=False)
@@ -233,6 +236,14 @@ class Replay:
         entry.editable = any(part in script.alignment.changed for part in inner) or self._reads_an_edit(frame, entry)
         return True
 
+    def _carry_over(self, frame: Frame, line: Line) -> None:
+        """A statement that need not run in this kernel stays in the journal, since a new kernel would need it."""
+        record = line.record
+        self._guarded(lambda: self.revival.show_as_seen(frame, record["seen"], frozenset(), is_source=False))
+        entry = self._journal.begin(frame, line.site, record["serial"])
+        entry.is_early, entry.whole, entry.built = record["early"], record["whole"], record["built"]
+        frame.entry = None
+
     def _run_new(self, frame: Frame, site: Site) -> bool:
         if site.is_jump or site.is_output:
             return False
@@ -246,8 +257,14 @@ class Replay:
     def _is_done_already(self, frame: Frame, line: Line) -> bool:
         """In the kernel that ran it, a statement such as `opt.add_param_group(...)` has had its effect."""
         variables = frame.visible()
-        read = (id(kinds.unwrapped(variables[name])) for name in line.site.reads if name in variables)
-        return line.site.is_structural and not self._baseline.survivors.isdisjoint(read)
+        read = (id(kinds.unwrapped(variables[name])) for name in line.site.all_reads if name in variables)
+        inner = frame.scope.sites[line.site.index : line.site.last + 1] if line.record["whole"] else [line.site]
+        undoes_one = self._has_skipped_structure and any(site.text.endswith(".remove()") for site in inner)
+        is_done = any(site.is_structural for site in inner) and (
+            undoes_one or not self._baseline.survivors.isdisjoint(read)
+        )
+        self._has_skipped_structure |= is_done
+        return is_done
 
     def _reads_an_edit(self, frame: Frame, entry: Entry) -> bool:
         cell, variables = frame.stack()[0], frame.visible()

@@ -201,7 +201,7 @@ class Resume:
             exec(compile(ast.Module(missing, []), session.cell.filename, "exec"), session.marks.namespace)
         edits = session.tracer.frame.edits
         load_variables(found.moment, session.marks, report, skipped=edits.keys(), strict=False)
-        randomness.restore(found.moment.states(found.moment.record["random"]), session.tracer.chance.generators())
+        randomness.restore(found.moment.states(found.moment.record["random"]), randomness.global_generators())
         if self._replay:
             self._replay.close()
         session.figures.read_from(self._adopt(found))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .._source.settings import is_computed
-from .._state import fingerprint, kinds, past
+from .._state import fingerprint, kinds, past, randomness
 from .._state.kinds import Kind
 from .._state.marks import Mark, Marks, maker, same, setting
 from .._state.portable import Decoder
@@ -173,6 +173,9 @@ class Revival:
                 self.report.reasons.append(f"`{path}` gives other data than it did")
 
     def restore_all(self, frames: list[Frame]) -> None:
+        # Before the variables: a generator object may now stand for a later one that the run made.
+        states = self.moment.states(self.moment.record["random"])
+        self._tracer.chance.restore(states)
         resolved = self._resolve_variables(frames)
         loops = [(loop, frame.script) for frame in frames for loop in frame.loops if loop.site.comprehension]
         kept = [self.restorer.resolve(s.open_loops[loop.site]["kept"], MISSING, "results") for loop, s in loops if s]
@@ -187,7 +190,7 @@ class Revival:
         for before, now in self.restorer.placer.devices.items():
             if torch.device(before) != now:
                 self.report.reasons.append(f"tensors were on {before} and are now on {now}")
-        self._tracer.chance.restore(self.moment.states(self.moment.record["random"]))
+        randomness.restore(states, randomness.global_generators())
 
     def _resolve_variables(self, frames: list[Frame]) -> list[dict[str, Any]]:
         self.restorer.begin()

@@ -150,7 +150,7 @@ class Marks:
         self, roots: Mapping[str, Any], prefix: str = "", *, editable: bool = True, older: Collection[int] = ()
     ) -> Found:
         """Mark what is new under the roots, and under the notebook's variables that their functions use."""
-        found = Found()
+        found, taken = Found(), {mark.origin for mark in self.inherited.values()}
         for value, kind, path, in_dataset in self._walk(
             roots, found, lambda value: id(value) in older or self.of(value)
         ):
@@ -158,7 +158,8 @@ class Marks:
                 kind is Kind.SEQUENCE and type(value) is tuple and not value
             ):
                 continue
-            mark = self._inherit(value, prefix + path) or self._mark(value, kind, prefix + path, in_dataset, editable)
+            origin = "0#" * (path in taken) + prefix + path
+            mark = self._inherit(value) or self._mark(value, kind, origin, in_dataset, editable)
             self.register(mark)
             found.marks.append(mark)
             found.built |= mark.is_input or kind not in _PLAIN
@@ -239,7 +240,7 @@ class Marks:
             if tensor is not None and not kinds.is_lazy(tensor):
                 self.parameter_shapes.add(tuple(tensor.shape))
 
-    def _inherit(self, value: object, origin: str) -> Mark | None:
+    def _inherit(self, value: object) -> Mark | None:
         mark = self.inherited.get(id(value))
         if mark is None or mark.get() is not value:
             return None

@@ -1,7 +1,7 @@
 """The small values inside an object at some moment, so that a statement run again sees what it first saw.
 
 A past is None (nothing known) or a pair: ("is", scalar), ("data", copy), ("items", scalars), ("length", n),
-or ("parts", {key: past}).
+("random", state) or ("parts", {key: past}).
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .._owner import is_user_class
-from . import fingerprint, kinds
+from . import fingerprint, kinds, randomness
 from .kinds import SCALARS, Kind
 from .marks import SMALL, same
 
@@ -28,6 +28,8 @@ def remember(value: Any, depth: int = 3) -> Past:
         if fingerprint.byte_count(value) > _LARGEST_COPY or not _is_copyable(value):
             return None
         return "data", value.clone() if kind is Kind.TENSOR else value.copy()
+    if kind is Kind.RANDOM and depth < 3:
+        return "random", randomness.state_of(value)
     if isinstance(value, list | collections.deque):
         is_flat = len(value) <= 100_000 and set(map(type, value)) <= SCALARS
         return ("items", list(value)) if is_flat else ("length", len(value))
@@ -43,6 +45,8 @@ def changes(past: Past, value: Any) -> Past:
     how, old = past
     if how == "is":
         return None if same(old, value) else past
+    if how == "random":
+        return past if kinds.kind_of(value) is Kind.RANDOM and randomness.state_of(value) != old else None
     if how == "data":
         return None if type(old) is type(value) and fingerprint.digest(old) == fingerprint.digest(value) else past
     if how == "parts":
@@ -67,7 +71,9 @@ def roll_back(past: Past, value: Any) -> Any:
     if how == "data":
         # Not in place: the memory may be shared with data that must not change.
         return old.clone() if isinstance(old, torch.Tensor) else old.copy()
-    if how == "parts":
+    if how == "random":
+        randomness.set_state(value, old)
+    elif how == "parts":
         parts = kinds.parts(value, kinds.kind_of(value))
         for key, part in old.items():
             if key in parts and (earlier := roll_back(part, parts[key])) is not parts[key]:

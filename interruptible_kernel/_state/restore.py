@@ -245,6 +245,8 @@ class Restorer:
             if self.placer.device(node).type != torch.device(node["device"]).type:
                 return self._missing(node, live, path)
             live = randomness.new_generator(node["cls"], state, node["device"])
+        if (mark := self._marks.of(live)) and mark.origin != node.get("origin"):
+            self._marks.forget([mark])  # it now stands for a later generator, so the states under its name are not its
         self._writes.append(lambda: randomness.set_state(live, state))
         return self._settle(index, live)
 

@@ -387,3 +387,23 @@ for epoch in range(2):
             sums[phase] += loss.item()
 # %%
 model, opt, sums
+
+
+# %% generator_replaced_each_epoch
+class Shuffler:
+    def __init__(self):
+        self.rng = random.Random(SEED)
+
+    def __iter__(self):
+        self.rng = random.Random(self.rng.random())
+        yield from torch.tensor(self.rng.sample(range(96), 96)).split(32)
+
+
+model, batches = mlp(), Shuffler()
+opt = torch.optim.Adam(model.parameters())
+# %%
+for epoch in range(3):
+    for rows in batches:
+        learn(model, opt, X[rows], Y[rows])
+# %%
+model, opt

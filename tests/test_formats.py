@@ -1,0 +1,42 @@
+"""A file of each released format still opens, loads and resumes. These files are never written again."""
+
+import shutil
+
+import pytest
+import torch
+from lab import HERE, Lab
+
+import interruptible_kernel as ik
+
+pytestmark = pytest.mark.oldest
+
+# Only exact arithmetic, so that the result is the same on any machine.
+SETUP = """
+model = nn.Linear(2, 1)
+opt = torch.optim.SGD(model.parameters(), 0.5, momentum=0.5)
+loader = DataLoader(TensorDataset(torch.arange(32.0).view(16, 2)), 4, shuffle=True)
+"""
+CELL = """
+nn.init.zeros_(model.weight), nn.init.zeros_(model.bias)
+def fit(recent):
+    for epoch in range(2):
+        for (x,) in loader:
+            opt.zero_grad()
+            model(x).sum().backward()
+            tick()
+            opt.step()
+            recent.append(np.float32(x.sum() + random.randrange(9)))
+    return recent
+recent = fit(collections.deque(maxlen=3))
+"""
+
+
+@pytest.mark.parametrize("name", ["1-stopped.pt", "1-finished.pt"])
+def test_format_1(name, tmp_path):
+    path = shutil.copy(HERE / "formats" / name, tmp_path / "saved.pt")
+    assert torch.load(path, weights_only=True)["format"] == 1
+    assert (ik.load(path)["step"], len(ik.load(path)["variables"]["recent"])) == (5 if "stopped" in name else 8, 3)
+    plain = Lab(tmp_path / "plain", SETUP, CELL).digest("model, opt, list(map(float, recent))")
+    lab = Lab(tmp_path, SETUP, seed=1)
+    lab.train(CELL, source=path)
+    assert lab.digest("model, opt, list(map(float, recent))") == plain
