@@ -17,10 +17,10 @@ from .._store import copies
 from . import thread
 from .frames import Frame, Loop
 from .journal import marks_of
+from .loop_hooks import Unwind
 from .options import resume_line
 from .snapshot import Capture, Snapshot
 from .status import State
-from .tracer import Unwind
 
 if TYPE_CHECKING:
     from .session import Session

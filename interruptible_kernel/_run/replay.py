@@ -20,10 +20,11 @@ from .._text import clip
 from .baseline import Baseline
 from .checkpoint import Moment
 from .frames import Call, Entry, Frame, Loop, Role, value_at
+from .loop_hooks import Unwind
 from .revival import Revival
 from .script import Line, Script
 from .shield import Shield
-from .tracer import Tracer, Unwind
+from .tracer import Tracer
 
 
 class Refusal(Unwind):

@@ -19,10 +19,10 @@ from . import checkpoint
 from .checkpoint import Checkpoint
 from .frames import Frame, Loop
 from .loading import load_variables
+from .loop_hooks import Unwind
 from .options import resume_line
 from .replay import Refusal, Replay
 from .status import Bar, Written
-from .tracer import Unwind
 
 if TYPE_CHECKING:
     from .session import Session

@@ -125,7 +125,6 @@ class Saver:
             path = attempt.add(
                 snapshot.step,
                 lambda path: file.write(path, contents),
-                control.options.keep,
                 finite=all(map(_is_finite, snapshot.weights)),
                 finished=bool(snapshot.record.get("finished")),
             )
@@ -134,6 +133,7 @@ class Saver:
                 None,
             )
             self._metrics.mark_saved(snapshot.step)
+            attempt.prune(control.options.keep)
             if not self._has_retired:
                 self._has_retired = True
                 self.folder.retire_before(attempt, control.options.source)

@@ -36,6 +36,7 @@ from .draws import Draws
 from .ending import Ending
 from .frames import Frame, Loop, Role
 from .hold import Hold, is_put_back
+from .loop_hooks import Unwind
 from .metrics import Metrics
 from .options import Options
 from .progress import Clock, Progress
@@ -44,7 +45,7 @@ from .saver import Saver
 from .snapshot import Capture, Snapshot
 from .status import State
 from .supervisor import Supervisor
-from .tracer import Tracer, Unwind
+from .tracer import Tracer
 from .tracking import Tracking, as_figure
 
 _SLOW_SIDE_LOOP = 0.5  # seconds that a request waits before any loop between steps will do as a safe point

@@ -72,7 +72,7 @@ class Attempt:
     def last(self) -> Saved | None:
         return next(reversed(self.checkpoints), None)
 
-    def add(self, step: int, write: Callable[[Path], None], keep: int, *, finite: bool, finished: bool) -> Path:
+    def add(self, step: int, write: Callable[[Path], None], *, finite: bool, finished: bool) -> Path:
         entry, before = Saved(f"step-{step:06}.pt", step, time.time(), finite, finished), self.entries
         others = [old for old in before if old.file != entry.file]
         replaces = any(old.file == entry.file for old in self.checkpoints)
@@ -86,7 +86,6 @@ class Attempt:
         except BaseException:
             self.entries = before
             raise
-        self.prune(keep)
         return self.folder / entry.file
 
     def prune(self, keep: int) -> list[Path]:
