@@ -111,7 +111,7 @@ def catching_up(kernel):
         loading = "for _ in itertools.islice(loader, 9000): pass"
         show(
             f"Catching up to batch 9,000, {workers} workers",
-            in_turn(3, ours=resume, loading=lambda: timed(kernel, "", loading)),
+            in_turn(1 if workers else 3, ours=resume, loading=lambda: timed(kernel, "", loading)),
         )
 
 
