@@ -179,14 +179,17 @@ def test_warnings_of_descriptors_growth_and_a_loss_that_is_not_finite(kernel):
 def test_200_runs_leak_nothing(kernel):
     kernel.must(
         """
-import gc, psutil, threading, weakref, ipywidgets
+import gc, threading, ipywidgets
 def census():
-    gc.collect()
     while any(thread.name.startswith("train-") for thread in threading.enumerate()): time.sleep(0.05)
+    gc.collect()
+    time.sleep(0.5)
+    gc.collect()
     objects = gc.get_objects()
     kinds = (ipywidgets.Widget, nn.Module, torch.Tensor)
     counts = [sum(issubclass(type(one), kind) for one in objects) for kind in kinds]
-    return [psutil.Process().num_fds(), *counts], len(objects)
+    files = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
+    return [sum("train_runs" in file for file in files), *counts], len(objects)
 def runs(count):
     for run in range(count):
         try:

@@ -58,6 +58,11 @@ def test_a_loss_with_no_name_is_caught_at_backward_and_no_graph_is_kept(tmp_path
     assert (len(present(table, "loss")), graphs[2]) == (6, [None, None])
 
 
+def test_a_logged_value_outranks_a_variable_of_its_name(tmp_path):
+    table = Lab(tmp_path, SETUP + "import interruptible_kernel as ik").train(loop(1, "ik.log(loss=9, lr=7)")).metrics()
+    assert (table["loss"], table["lr"]) == ([9] * 6, [7] * 6)
+
+
 def test_a_resume_keeps_the_charts_and_is_marked(tmp_path):
     Lab(tmp_path, SETUP).train(loop(2), stop_at=8)
     status = Lab(tmp_path, SETUP).train(loop(2), resume=True).status()

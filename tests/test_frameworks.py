@@ -48,3 +48,17 @@ def test_stops_every_few_steps_end_on_the_same_bits(case, restarts, tmp_path):
             lab = Lab(tmp_path / "run", case.setup, seed=life)
     assert life > 3
     assert (lab.digest(case.result), ticks + lab.ticks) == (expected, total)
+
+
+def test_a_callback_that_rebuilds_the_trainer_makes_a_resume_approximate(tmp_path):
+    require(importlib.util.find_spec("lightning"), "lightning")
+    setup = """
+import lightning as L
+model, averaging = lightning_parts(L)[0](), L.pytorch.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2)
+trainer = L.Trainer(max_epochs=4, accelerator="cpu", callbacks=[averaging], logger=False)
+"""
+    for verdict, stop_at in (("would be approximate", 4), (": approximate", None)):
+        lab = Lab(tmp_path, PRELUDE + setup)
+        lab.train("trainer.fit(model, DataLoader(train_set, 32))", stop_at=stop_at, resume=True)
+        assert verdict in lab.said
+        assert "StochasticWeightAveraging" in lab.said

@@ -20,6 +20,7 @@ from .protocol import StartFit
 
 NEEDS = "Trainer.fit Callback loops.fetchers._PrefetchDataFetcher loops.training_epoch_loop._TrainingEpochLoop.advance"
 
+_REBUILDERS = {"StochasticWeightAveraging", "BaseFinetuning", "ModelPruning"}
 _PROGRESS = "fit_loop.epoch_progress " + " ".join(
     f"fit_loop.epoch_loop.{name}"
     for name in (
@@ -42,7 +43,12 @@ def patches(module: Any) -> dict[tuple[type, str], Callable[..., Any]]:
         def body() -> Any:
             with contextlib.ExitStack() as undo:
                 driver.attach(undo)
-                return original(trainer, *arguments, **keywords)
+                accumulation = trainer.accumulate_grad_batches
+                try:
+                    return original(trainer, *arguments, **keywords)
+                except BaseException:
+                    trainer.accumulate_grad_batches = accumulation  # its scheduler refuses to start on its own value
+                    raise
 
         return driver.run.run(body)
 
@@ -61,6 +67,8 @@ class _Driver:
     def attach(self, undo: contextlib.ExitStack) -> None:
         trainer, fetcher = self._trainer, self._module.loops.fetchers._PrefetchDataFetcher
         self._advance, self._iterate, self._next = self._loop.advance, fetcher.__iter__, fetcher.__next__
+        for kind in {base.__name__ for one in trainer.callbacks for base in type(one).__mro__} & _REBUILDERS:
+            self.run.doubt(f"`{kind}` changes the trainer or the model as epochs go by, which a resume does not redo")
         callback = self._callback()
         trainer.callbacks.insert(0, callback)
         undo.callback(lambda: trainer.callbacks.remove(callback))

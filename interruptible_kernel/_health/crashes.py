@@ -59,6 +59,7 @@ class Recorder:
         if self._had_handler and sys.__stderr__:
             faulthandler.enable(sys.__stderr__)
         self._fault.close()
+        self.step = memoryview(bytearray(8)).cast("q")  # the map holds a descriptor
         clear(self.folder)
 
 

@@ -35,7 +35,6 @@ class Control:
         self.attention = False  # read by the training thread at each safe point
         self.wanted = ""
         self.wanted_since = 0.0
-        self.is_leaving = False  # the process is about to end, so nothing may wait
         self.is_forced = False
         self.activity = "starting"
         self.summary = ""  # what happened at the latest transition, and what to type next
@@ -154,7 +153,6 @@ class Control:
 
     def leave(self, seconds: float) -> None:
         """The process is ending: checkpoint in the time that is left."""
-        self.is_leaving = True
         self.pause()
         self.wait_for(lambda: self.state is not State.running or self.step == 0, seconds)
 

@@ -75,7 +75,7 @@ class Ending:
             return State.finished, summary
         session.look()
         self._loop_end, self._marks = None, []
-        at = session.status().position
+        at = session.status().position if is_fresh else f"step {session.step:,}"  # the bars may lag
         if isinstance(outcome, KeyboardInterrupt) and not session.tracer.has_stepped:
             session.fail_with(thread.without_our_frames(outcome))
             return State.stopped, "Interrupted before the first step."

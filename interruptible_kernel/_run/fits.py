@@ -31,13 +31,14 @@ _OWN_GENERATOR = "the loader's own"
 
 
 class FitFrame(Frame):
-    __slots__ = ("note", "opened", "state")
+    __slots__ = ("doubts", "note", "opened", "state")
 
     def __init__(self, name: str, caller: Frame, state: Callable[[], dict[str, Any]]) -> None:
         super().__init__(Scope(name, _LOOPS.body, _LOOPS), sys._getframe(), caller)
         self.state = state
         self.note: dict[str, Any] = {}  # what the adapter needs before the state is back
         self.opened: States = {}
+        self.doubts: set[str] = set()
 
     def variables(self) -> dict[str, Any]:
         return self.state()
@@ -47,6 +48,11 @@ class FitFrame(Frame):
 
     def assign(self, values: Mapping[str, Any]) -> None:
         """The state is restored in place."""
+
+    def replaced(self, restored: Mapping[str, Any]) -> list[str]:
+        """The lists whose saved objects had to be made anew, which the framework knows nothing of."""
+        lists = {name: live for name, live in self.state().items() if type(live) is list and name != "arguments"}
+        return [name for name, live in lists.items() if list(map(id, live)) != list(map(id, restored.get(name, live)))]
 
     def owns(self, name: str) -> bool:
         return True
@@ -59,6 +65,7 @@ class Fit:
         epochs, batches, _ = self.frame.scope.sites
         self._epochs, self._batches = Loop(epochs, Role.OUTER), Loop(batches, Role.STEP, over_loader=True)
         self._saved: dict[str, Any] | None = None
+        self._has_begun = True
         self._drawn = 0  # at the latest boundary
 
     @property
@@ -79,6 +86,10 @@ class Fit:
 
     def expect_steps(self, steps: float) -> None:
         self._batches.total = steps if isinstance(steps, int) else None
+
+    def doubt(self, reason: str) -> None:
+        """Something that a resume would not bring back."""
+        self.frame.doubts.add(reason)
 
     def run(self, body: Callable[[], Any]) -> Any:
         tracer, frame = self._tracer, self.frame
@@ -118,7 +129,8 @@ class Fit:
         loop = self._batches = Loop(self._batches.site, Role.STEP, over_loader=True, total=steps)
         loop.draws = Draws(iterator := start(), chance)
         loop.draws.on_error = self._fetch_failed
-        self._epochs.passes, self._epochs.is_inside = self._epochs.passes + 1, True
+        self._epochs.passes += self._has_begun  # a loader may be started twice for one epoch
+        self._epochs.is_inside, self._has_begun = True, False
         self.frame.loops[:] = self._epochs, loop
         self._tracer.step, self._tracer.step_frame, self._drawn = loop, self.frame, 0
         if saved and replay:
@@ -131,7 +143,7 @@ class Fit:
         return self._batches.passes
 
     def boundary(self) -> None:
-        loop = self._batches
+        loop, self._has_begun = self._batches, True
         assert loop.draws
         if self._session.attention:
             self._session.safe_point(self.frame, loop)

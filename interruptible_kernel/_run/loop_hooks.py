@@ -75,6 +75,10 @@ class LoopHooks:
         self._finished: dict[Site, Loop] = {}
 
     def release(self) -> None:
+        # Compiled code holds the tracer as a constant, and the garbage collector does not look inside code.
+        del self._twins, self._listener
+        self.iterators.on_error = None
+        self.chance.on_progress = lambda done, total: None
         self.frame = Frame(self.frame.stack()[0].scope, None, None)
         self.iterators = NamedIterators(self.chance)
         self.journal.iterators = self.iterators

@@ -18,6 +18,7 @@ from .._state.restore import MISSING, Restorer
 from .baseline import Baseline
 from .checkpoint import Moment
 from .draws import Trail
+from .fits import FitFrame
 from .frames import Frame
 from .loaders import Pass
 from .snapshot import machine
@@ -187,6 +188,10 @@ class Revival:
                 if name in values and not same(setting(values[name]), before) and not same(values[name], now):
                     self.report.override_variable(name, now, values[name])
             frame.assign(self._with_edits(frame, values))
+            if isinstance(frame, FitFrame):
+                self.report.reasons += [
+                    f"the {name} are not the ones that the run had" for name in frame.replaced(values)
+                ]
         for before, now in self.restorer.placer.devices.items():
             if torch.device(before) != now:
                 self.report.reasons.append(f"tensors were on {before} and are now on {now}")

@@ -130,6 +130,8 @@ class Session(Control):
                 if (figure := as_figure(value)) is None:
                     raise TrainingError(f"ik.log() takes single numbers, and {name!r} is a {type(value).__name__}.")
                 self.figures.queue.append((step, name, figure))
+                self.tracking.logged.add(name)
+                self.tracking.unseen.discard(name)
 
     def variables_in_use(self) -> dict[str, bool]:
         names = self.baseline.names | self.baseline.globals if hasattr(self, "baseline") else frozenset()
@@ -200,6 +202,7 @@ class Session(Control):
                 snapshot.record["problems"].append("the failed batch may have used up random numbers")
             return snapshot
 
+        self.progress.update(frame, self.step, self.tracer.waited, self.clock.elapsed)
         self._save_now(capture)
         self._fresh_error = error
 
@@ -346,24 +349,34 @@ class Session(Control):
         self._context.run(self._supervise)
 
     def _supervise(self) -> None:
-        outcome: BaseException | None = None
-        with self.host.in_thread():
-            try:
-                try:
-                    self.supervisor.start()
-                    self._run()
-                finally:
-                    with self.lock:
-                        self._can_abort, self.activity = False, "ending"
-            except BaseException as error:
-                outcome = error
-            self.supervisor.stop()
-            is_fresh = self._is_fresh and (outcome is self._fresh_error or (self.tracer.unwinding and not self.is_torn))
-            state, summary = self._ending.conclude(outcome, is_fresh=is_fresh)
-            self._fresh_error = None
-            del outcome
-        self._let_go(state)
+        state, summary = State.failed, ""
+        try:
+            with self.host.in_thread():
+                state, summary = self._conclude(self._outcome())
+            self._let_go(state)
+        except Exception as error:  # a fault of ours must not leave the run "running" for ever, with its folder locked
+            self.fail_with(self.error or error)
+            state = State.failed
+            self.saver.folder.release()
         self.enter(state, summary)
+
+    def _outcome(self) -> BaseException | None:
+        try:
+            try:
+                self.supervisor.start()
+                self._run()
+            finally:
+                with self.lock:
+                    self._can_abort, self.activity = False, "ending"
+        except BaseException as error:
+            return error
+        return None
+
+    def _conclude(self, outcome: BaseException | None) -> tuple[State, str]:
+        self.supervisor.stop()
+        is_between_steps = outcome is self._fresh_error or (self.tracer.unwinding and not self.is_torn)
+        self._fresh_error = None
+        return self._ending.conclude(outcome, is_fresh=self._is_fresh and is_between_steps)
 
     def _run(self) -> None:
         self._settings()

@@ -73,6 +73,7 @@ class Capture:
             variables = frame.visible()
             record["entries"] = [self._entry(entry, frame, variables) for entry in frame.entries]
             if isinstance(frame, FitFrame):
+                self._encoder.problems += sorted(frame.doubts)
                 record |= {"note": dict(frame.note), "opened": self._states(frame.opened)}
             record["loops"] = [self._loop(loop, repeat_pass and loop is frames[-1].loops[-1]) for loop in frame.loops]
         return self._finish(records)

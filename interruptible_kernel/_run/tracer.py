@@ -88,9 +88,9 @@ class Tracer(ComprehensionHooks):
             self.journal.work += self.frame.quick or next(callee.parameters(), None) is not None
             return callee
         if cls is _METHOD:
-            if isinstance(callee.__self__, torch.nn.Module) and callee.__name__ not in _MODULE_API:
+            if isinstance(callee.__self__, torch.nn.Module) and getattr(callee, "__name__", "") not in _MODULE_API:
                 self.journal.work += (
-                    self.frame.quick or callee.__name__ == "forward" or self._twins.of(callee) is callee
+                    self.frame.quick or getattr(callee, "__name__", "") == "forward" or self._twins.of(callee) is callee
                 )
             elif callee == builtins.input or callee == getpass.getpass:
                 return self._stand_in(callee)

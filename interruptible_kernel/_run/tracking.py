@@ -41,6 +41,7 @@ def as_figure(value: Any) -> Any:
 class Tracking:
     def __init__(self, metrics: Metrics, marks: Marks, chosen: tuple[str, ...]) -> None:
         self.unseen = set(chosen)
+        self.logged: set[str] = set()  # by ik.log, which outranks a variable of the same name
         self._queue, self._marks, self._chosen = metrics.queue, marks, chosen
         self._loop: Loop | None = None
         self._each_step: list[str] = []
@@ -58,6 +59,9 @@ class Tracking:
             self._begin(frame, loop)
         has_loss = False
         for name in self._each_step:
+            if name in self.logged:
+                has_loss = True
+                continue
             figure = as_figure(variables[name] if name in variables else value_at(name, frame.visible()))
             if figure is not None:
                 add((step, name, figure))
@@ -66,9 +70,13 @@ class Tracking:
             self._add_if_new(step, name, variables[name] if name in variables else value_at(name, frame.visible()))
         if self._chosen:
             return False
-        if not has_loss and (figure := as_figure(unnamed_loss)) is not None:
+        if not has_loss and "loss" not in self.logged and (figure := as_figure(unnamed_loss)) is not None:
             add((step, "loss", figure))
-        if self._optimizer is not None and (rate := as_figure(self._optimizer.param_groups[0].get("lr"))) is not None:
+        if (
+            self._optimizer is not None
+            and "lr" not in self.logged
+            and (rate := as_figure(self._optimizer.param_groups[0].get("lr"))) is not None
+        ):
             # Only as it changes, and now and then for the chart; the table fills the gaps.
             if type(rate) is not float or rate != self._rate or not step % 64:
                 add((step, "lr", rate))
@@ -86,7 +94,11 @@ class Tracking:
     def add(self, step: int, figures: Mapping[str, Any]) -> None:
         """A framework's own."""
         for name, value in figures.items():
-            if (not self._chosen or name in self._chosen) and (figure := as_figure(value)) is not None:
+            if (
+                (not self._chosen or name in self._chosen)
+                and name not in self.logged
+                and (figure := as_figure(value)) is not None
+            ):
                 self._queue.append((step, name, figure))
                 self.unseen.discard(name)
 
@@ -136,7 +148,7 @@ class Tracking:
         identity = (
             (id(value), value._version) if isinstance(value, torch.Tensor) and not value.is_inference() else value
         )
-        known = self._latest.get(name, UNBOUND)
+        known = identity if name in self.logged else self._latest.get(name, UNBOUND)
         if (known is not identity and not (type(identity) is tuple and known == identity)) and (
             figure := as_figure(value)
         ) is not None:

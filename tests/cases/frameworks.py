@@ -42,10 +42,9 @@ import lightning as L
 
 Digits, Counter = lightning_parts(L)
 model, counter = Digits(), Counter()
+accumulation = L.pytorch.callbacks.GradientAccumulationScheduler({0: 3, 2: 2})
 stopper = L.pytorch.callbacks.EarlyStopping("val_loss", patience=2, min_delta=9)
-trainer = L.Trainer(
-    max_epochs=5, accumulate_grad_batches=3, accelerator="cpu", callbacks=[stopper, counter], logger=False
-)
+trainer = L.Trainer(max_epochs=5, accelerator="cpu", callbacks=[stopper, counter, accumulation], logger=False)
 loader = DataLoader(Noisy(), 24, shuffle=True, num_workers=1, persistent_workers=True)
 # %%
 trainer.fit(model, loader, DataLoader(val_set, 16))
@@ -59,7 +58,8 @@ import pytorch_lightning as pl
 Digits, Counter = lightning_parts(pl)
 model = Digits()
 for epochs in (1, 2):
-    trainer = pl.Trainer(max_epochs=epochs, accelerator="cpu", enable_checkpointing=False, val_check_interval=2)
+    settings = {"val_check_interval": 2, "reload_dataloaders_every_n_epochs": 1, "enable_checkpointing": False}
+    trainer = pl.Trainer(max_epochs=epochs, accelerator="cpu", **settings)
     trainer.fit(model, DataLoader(Noisy(), 32, shuffle=True), DataLoader(val_set, 16))
 # %%
 model, trainer.global_step
