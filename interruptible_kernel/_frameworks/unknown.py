@@ -17,6 +17,7 @@ from .._run.frames import Loop, Role
 from .._run.session import Session
 
 _OBSTACLE = "its loop is inside a library that %%train cannot enter part-way"
+_IN_SIGHT = ("__iter__", "__next__", "<listcomp>", "<setcomp>", "<dictcomp>")
 
 
 @contextlib.contextmanager
@@ -111,10 +112,6 @@ def _is_out_of_sight(instrumented: object) -> bool:
         if frame is instrumented:
             return False
         code = frame.f_code
-        if not (
-            is_our_file(code.co_filename)
-            or code.co_flags & inspect.CO_GENERATOR
-            or code.co_name in ("__iter__", "__next__")
-        ):
+        if not (is_our_file(code.co_filename) or code.co_flags & inspect.CO_GENERATOR or code.co_name in _IN_SIGHT):
             return not hasattr(instrumented, "f_code") or not is_our_file(instrumented.f_code.co_filename)
     return False

@@ -118,6 +118,8 @@ class Draws:
         self.differs |= self._following is not None and self.count != self._following.count
         self._following = None
         self._is_calm = self.count > 0 and _parts(self.get()) is not None
+        if self._is_calm:
+            self._last_digest = None  # later draws will not keep it up to date
 
     def may_have_used_chance(self) -> bool:
         """After a failed draw. Workers have their own random state; a loader in this process shares the loop's."""

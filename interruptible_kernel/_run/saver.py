@@ -153,7 +153,10 @@ class Saver:
         if not self._told:
             self._told.add("")
             objects = _text.names(snapshot.objects) + ", " if snapshot.objects else ""
-            tell(f"Checkpoints hold {objects}the random state and {len(snapshot.variables)} other variables.")
+            tell(
+                f"Checkpoints hold {objects}the random state and {len(snapshot.variables)} other "
+                f"variable{'s' * (len(snapshot.variables) != 1)}."
+            )
             if snapshot.frozen and not self._control.options.skips_frozen:
                 tell(
                     f"{_text.size(snapshot.frozen)} of each checkpoint is frozen weights. If your set-up "
