@@ -187,7 +187,7 @@ class Presenter:
         return {"text/plain": summary.line(status)} if self._shows_text else _NOTHING
 
 
-_NOTHING: dict[str, str] = {}
+_NOTHING = {"text/plain": ""}  # a front end drops an output with no data at all, and then its updates too
 
 
 def _static(status: Status) -> dict[str, str]:
