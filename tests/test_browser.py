@@ -67,6 +67,7 @@ def test_save_pause_resume_background_and_a_second_view(tab):
     tab.until_text(2, "queued cell ran")
     tab.button("Pause", panel=1).click()
     tab.until_state("paused", panel=0)
+    assert "job: " not in tab.cell(1).locator(".jp-OutputArea").inner_text()  # no text progress beside a live panel
     assert "<img src=x" in tab.panel().inner_text()
     assert tab.page.evaluate("window.hacked") is None
 

@@ -27,10 +27,11 @@ class Panel:
         }
         self._buttons["Force"].button_style = "danger"
         self._head, self._body, css = widgets.HTML(), widgets.HTML(), widgets.HTML(card.STYLE)
+        self._head._view_count = 0
         css.layout.display = "none"
         self._row = widgets.HBox(list(self._buttons.values()), layout={"flex_flow": "row wrap"})
         self._row.add_class("ik-buttons")
-        self._box = widgets.VBox([css, self._head, self._row, self._body], _view_count=0)
+        self._box = widgets.VBox([css, self._head, self._row, self._body])
         self._box.add_class("ik-panel")
         self._widgets = [self._box, css, self._head, self._body, self._row, *self._buttons.values()]
         self.comm_ids = {widget.model_id for widget in self._widgets}
@@ -38,7 +39,8 @@ class Panel:
 
     @property
     def has_view(self) -> bool:
-        return bool(self._box._view_count)
+        """Of a part, since a front end also counts the error box that it shows for a widget it cannot draw."""
+        return bool(self._head._view_count)
 
     def was_clicked(self) -> bool:
         was_clicked, self._was_clicked = self._was_clicked, False
