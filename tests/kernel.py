@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 from jupyter_client.manager import KernelManager
 from lab import PRELUDE
 
@@ -21,7 +22,7 @@ TICK = """
 def tick():
     with open("ticks", "ab") as file:
         file.write(b".")
-    time.sleep(0.005)
+    time.sleep(0.25 if os.path.exists("slow") else 0.005)
     while os.path.exists("gate"):
         time.sleep(0.005)
 """
@@ -123,7 +124,13 @@ class Kernel:
     def interrupt(self):
         self.manager.interrupt_kernel()
 
+    def dawdle_until_resumed(self):
+        """So that a short run cannot finish before the test has disturbed it."""
+        (self.folder / "slow").touch()
+
     def send(self, code, **options):
+        if "resume" in code:
+            (self.folder / "slow").unlink(missing_ok=True)
         return Request(self, self.client.execute(code, **options))
 
     def run(self, code, **options):
@@ -211,4 +218,7 @@ class Kernel:
         )
         for cell in (f"import os; os.chdir({str(folder)!r})", PRELUDE, TICK, SETUP, "%load_ext interruptible_kernel"):
             self.must(cell)
+        self.must("import gc, resource; gc.collect(); most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]")
+        self.must("resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 20_000), most))")
+        self.older_children = {child.pid for child in psutil.Process(self.pid).children(recursive=True)}
         self.by_parent.clear(), self.widgets.clear(), self.log.clear()

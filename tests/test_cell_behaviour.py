@@ -113,6 +113,7 @@ def test_evaluating_in_a_pause_does_not_change_the_result(kernel):
     kernel.must("torch.manual_seed(5)" + SETUP + cell)
     expected = kernel.value("digest((model, opt, total))")
     kernel.must("torch.manual_seed(5)" + SETUP)
+    kernel.dawdle_until_resumed()
     kernel.must("%%train --background\n" + cell)
     kernel.until_ticks()
     kernel.must("%train pause")
@@ -123,6 +124,7 @@ def test_evaluating_in_a_pause_does_not_change_the_result(kernel):
 
 
 def test_a_learning_rate_set_in_a_pause_stays(kernel):
+    kernel.dawdle_until_resumed()
     kernel.must("%%train --background\n" + loop(8))
     kernel.until_ticks()
     kernel.must("%train pause")

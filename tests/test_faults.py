@@ -30,9 +30,8 @@ def with_fault(kernel, fault, settings="num_workers=1", item=70):
 
 
 def children(kernel):
-    return [
-        child for child in psutil.Process(kernel.pid).children(True) if "resource_tracker" not in str(child.cmdline())
-    ]
+    new = [child for child in psutil.Process(kernel.pid).children(True) if child.pid not in kernel.older_children]
+    return [child for child in new if "resource_tracker" not in str(child.cmdline())]
 
 
 @pytest.mark.parametrize(
@@ -212,7 +211,7 @@ def runs(count):
     ("death", "expected"),
     [
         ("segfault()", ["SIGSEGV", "ctypes.string_at(0)", "native code"]),
-        ("os.abort()", ["SIGABRT", "if ticks == 9: time.sleep(1.5); os.abort()"]),
+        ("os.abort()", ["SIGABRT", "if ticks == 9: time.sleep(3); os.abort()"]),
         ("os.kill(os.getpid(), 9)", ["SIGKILL", "if ticks == 9", "kill from outside"]),
     ],
 )
@@ -221,7 +220,7 @@ def test_the_next_kernel_tells_of_a_crash_once(tmp_path, death, expected):
         kernel.must(FAULTY + "ticks = 0")
         kernel.send(
             "%%train job --every 4 --dir elsewhere\n"
-            + loop(extra=f"ticks += 1\n        if ticks == 9: time.sleep(1.5); {death}")
+            + loop(extra=f"ticks += 1\n        if ticks == 9: time.sleep(3); {death}")
         )
         wait_until(lambda: not kernel.manager.is_alive())
     with Kernel(tmp_path, cells=[]) as kernel:

@@ -18,6 +18,7 @@ def plain_result(kernel, cell, result="model, opt"):
     kernel.must(seed + SETUP + cell)
     expected = kernel.value(f"digest(({result}))")
     kernel.must(seed + SETUP)
+    kernel.dawdle_until_resumed()
     return expected
 
 
@@ -134,6 +135,7 @@ batches = iter(loader) if {started != "by the run"} else None
 first = batches and next(batches)
 if "persistent" in {started!r}: del batches
 """)
+    kernel.dawdle_until_resumed()
     source = "batches" if "part-way" in started else "loader"
     cell = kernel.start(f"%%train\nfor x, y in {source}:\n    learn(model, opt, x, y)\nfor x, y in loader: pass")
     kernel.until_ticks(2)

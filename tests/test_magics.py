@@ -7,6 +7,8 @@ import pytest
 from kernel import Kernel, loop
 
 pytestmark = pytest.mark.kernel
+# A slow disk would put a checkpoint off to a later step.
+AFTER_EACH_WRITE = "__import__('interruptible_kernel').get()._control.saver.wait()"
 
 
 @pytest.mark.parametrize(
@@ -55,7 +57,9 @@ def test_a_second_run_is_refused_beside_a_running_one_and_stops_a_paused_one(ker
 
 
 def test_flags_and_folders_with_spaces_and_accents(kernel):
-    kernel.must("%%train essai-é --dir 'mes données/à moi' --every 4steps --keep 3  # a comment\n" + loop(3))
+    kernel.must(
+        "%%train essai-é --dir 'mes données/à moi' --every 4steps --keep 3  # a comment\n" + loop(3, AFTER_EACH_WRITE)
+    )
     folder = kernel.folder / "mes données/à moi/notebook/essai-é/attempt-001"
     assert sorted(path.name for path in folder.glob("*.pt")) == ["step-000012.pt", "step-000016.pt", "step-000018.pt"]
     assert "step-000018.pt" in kernel.must("%train list")
@@ -63,7 +67,7 @@ def test_flags_and_folders_with_spaces_and_accents(kernel):
 
 def test_defaults_come_from_config(kernel):
     kernel.must("%config TrainMagics.dir = 'elsewhere'\n%config TrainMagics.every = 2\n%config TrainMagics.keep = 9")
-    kernel.must("%%train\n" + loop(1))
+    kernel.must("%%train\n" + loop(1, AFTER_EACH_WRITE))
     assert len(list((kernel.folder / "elsewhere").rglob("*.pt"))) == 3
 
 
@@ -161,7 +165,7 @@ def test_terminal_ipython(tmp_path):
         "--HistoryManager.enabled=False",
         "--ext=interruptible_kernel",
     ]
-    cell = "import time\nfor step in range(900):\n    loss = 1 / (1 + step)\n    time.sleep(0.005)\n"
+    cell = "import time\nfor step in range(1500):\n    loss = 1 / (1 + step)\n    time.sleep(0.005)\n"
     with pexpect.spawn(sys.executable, arguments, timeout=90, encoding="utf-8") as terminal:
         terminal.expect(r"In \[")
         terminal.sendline(f"get_ipython().run_cell_magic('train', '', {cell!r})")
@@ -169,7 +173,7 @@ def test_terminal_ipython(tmp_path):
         terminal.sendintr()
         terminal.expect(r"(?s)Paused at step.*In \[")
         terminal.sendline("%train resume")
-        terminal.expect("Finished 900 steps")
+        terminal.expect("Finished 1,500 steps")
 
 
 def test_only_the_interface_is_public():

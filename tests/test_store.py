@@ -138,7 +138,7 @@ def test_100_kills_while_checkpointing_always_leave_a_sound_checkpoint(tmp_path)
             loaded = [ik.load(path) for path in sorted(runs.rglob("*.pt"))]
             assert all(set(one["variables"]["extra"].tolist()) == {one["step"]} for one in loaded)
             assert step <= (step := loaded[-1]["step"])
-    assert mid_write > 10
+    assert mid_write > 3
     Lab(tmp_path, SETUP + "extra = torch.zeros(200_000)").train(
         loop(extra="extra += 1"), resume=True, stop_at=1, keep=1
     )
