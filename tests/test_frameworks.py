@@ -9,6 +9,8 @@ from conftest import require
 from lab import HERE, Lab, read_cases, undisturbed
 from test_resume_cases import assert_exact
 
+from interruptible_kernel._health.doctor import Doctor
+
 pytestmark = pytest.mark.frameworks
 PRELUDE = (HERE / "framework_prelude.py").read_text()
 CASES = [dataclasses.replace(case, setup=PRELUDE + case.setup) for case in read_cases("frameworks.py")]
@@ -62,3 +64,13 @@ trainer = L.Trainer(max_epochs=4, accelerator="cpu", callbacks=[averaging], logg
         lab.train("trainer.fit(model, DataLoader(train_set, 32))", stop_at=stop_at, resume=True)
         assert verdict in lab.said
         assert "StochasticWeightAveraging" in lab.said
+
+
+def test_the_doctor_takes_a_fastai_loader(tmp_path):
+    require(importlib.util.find_spec("fastai"), "fastai")
+    lab = Lab(tmp_path, "from fastai.data.load import DataLoader as FastLoader\nrows = list(train_set)")
+    assert "is fine too" in Doctor("dl", lab["FastLoader(rows, bs=8)"], lambda *_: None).examine()
+    lab.run("rows[5], rows[9] = (torch.ones(3), Y[0]), (X[0] * math.nan, Y[0])")
+    said = Doctor("dl", lab["FastLoader(rows, bs=8)"], lambda *_: None).examine()
+    assert "item 5: will not collate" in said
+    assert "item 9: holds NaN" in said

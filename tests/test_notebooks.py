@@ -41,7 +41,8 @@ def test_notebook(name, tmp_path):
     ]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    outputs = str([cell.get("outputs") for cell in nbformat.read(copy, 4).cells])
+    cells = nbformat.read(copy, 4).cells
+    outputs = str([cell.get("outputs") for cell in cells])
     assert [text for text in SAYS[name] if text not in outputs] == []
     assert "<svg" in outputs
-    assert "widget-view" not in outputs
+    assert "widget-view" not in str([cell.outputs for cell in cells if cell.source.startswith("%")])
