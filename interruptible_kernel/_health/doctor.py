@@ -130,10 +130,11 @@ class Doctor:
         text = f"With {workers} worker{'s' * (workers > 1)} it fails: {problem}"
         context = getattr(loader, "multiprocessing_context", None) or multiprocessing
         used = context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+        no_change = {used, "fork", "spawn"} if self._patient.is_fastai else {used}  # fastai chooses its own
         cures = [
             name
             for name, settings in _CURES
-            if settings.get("multiprocessing_context", "") != used
+            if settings.get("multiprocessing_context") not in no_change
             and not self._trial({"num_workers": workers} | settings)
         ]
         if not cures:

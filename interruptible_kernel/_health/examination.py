@@ -91,7 +91,6 @@ class Patient:
             torch.multiprocessing.set_sharing_strategy(settings["sharing"])
         if self.is_fastai:
             self.loader.fake_l.num_workers = settings["num_workers"]
-            self.loader.fake_l.multiprocessing_context = settings.get("multiprocessing_context")
             return self.loader  # type: ignore[no-any-return]
         loader = copy.copy(self.loader) if self.loader is not None else data.DataLoader(self.dataset, 16)
         vars(loader).update(
