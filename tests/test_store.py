@@ -206,3 +206,18 @@ def test_a_slow_disk_delays_checkpoints_and_not_training(tmp_path, monkeypatch):
     lab.train(loop(2), every=Every(2, None), keep=9)
     assert "disk is slower" in lab.said
     assert names(tmp_path) == ["1:12", "1:2"]
+
+
+def test_a_stop_after_a_failed_save_tries_again(tmp_path, monkeypatch):
+    def refuse(descriptor):
+        raise OSError(28, "No space left on device")
+
+    lab, sync = Lab(tmp_path, SETUP), os.fsync
+    lab.plan[3] = lambda: (monkeypatch.setattr(os, "fsync", refuse), lab.session.pause())
+    session = lab.start(loop(2))
+    assert session.wait_for(lambda: session.state == "paused", 120)
+    assert ("No space left" in session.summary, session.checkpoint) == (True, None)
+    monkeypatch.setattr(os, "fsync", sync)
+    session.stop()
+    session.thread.join()
+    assert ik.load(session.checkpoint.path)["step"] == 3

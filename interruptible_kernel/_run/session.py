@@ -309,7 +309,8 @@ class Session(Control):
             self.enter(State.paused, self._ending.paused())
         while True:
             self.wait_for(lambda: self.state is not State.paused or self.wanted or self.saves_asked())
-            if self.saves_asked() or (self.wanted and hold.is_tuned() and not self.is_forced):
+            has_news = self.wanted and (hold.is_tuned() or (self.save_error and not hold.rebound()))
+            if self.saves_asked() or (has_news and not self.is_forced):
                 self._release(hold)
                 self._save_now()
                 hold = self._new_hold(frame)
