@@ -74,7 +74,7 @@ def checkpoints(kernel):
         name: lambda name=name: kernel.value(f"peer({name!r})")
         for name in ("torch.save with fsync", "raw direct write")
     }
-    show("Interrupt to durable checkpoint", in_turn(ours=lambda: kernel.value("pause_time()"), **peers))
+    show("Interrupt to a paused run", in_turn(ours=lambda: kernel.value("pause_time()"), **peers))
     show(
         "Step during a write",
         in_turn(ours=lambda: kernel.value("step_time(True)"), no_write=lambda: kernel.value("step_time(False)")),

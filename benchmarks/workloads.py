@@ -139,7 +139,7 @@ def pause_time():
     ik.get().resume()
     time.sleep(0.1)
     ik.get().pause()
-    return ik.get()._control.checkpoint.time - (time.time() - time.perf_counter()) - os.bench["ends"][-1]
+    return time.perf_counter() - os.bench["ends"][-1]
 
 
 def _buffer():
