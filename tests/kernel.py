@@ -54,6 +54,25 @@ def wait_until(
     return result
 
 
+@contextlib.contextmanager
+def started(command, **options):
+    """A process that ends with the test, with all that it has started. `Popen` alone would wait for it for ever."""
+    with subprocess.Popen(command, start_new_session=True, **options) as process:
+        try:
+            yield process
+        finally:
+            kill_family(process.pid)
+
+
+def kill_family(pid):
+    with contextlib.suppress(psutil.Error):
+        for child in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGKILL)
+
+
 class Request:
     """A cell that has been sent, and all that has come back for it so far."""
 
@@ -114,7 +133,7 @@ class Kernel:
 
     def __exit__(self, *_):
         self.client.stop_channels()
-        self.kill()
+        kill_family(self.pid)
         self.manager.shutdown_kernel(now=True)
 
     def kill(self):

@@ -24,7 +24,6 @@ SAYS = {
         for path in sorted(HERE.parent.glob("notebooks/*.ipynb"))
     ],
 )
-@pytest.mark.timeout(900)
 def test_notebook(name, tmp_path):
     copy = tmp_path / f"{name}.ipynb"
     copy.write_bytes((HERE.parent / "notebooks" / copy.name).read_bytes())

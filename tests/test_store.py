@@ -12,7 +12,7 @@ import zipfile
 
 import pytest
 import torch
-from kernel import SETUP, loop, wait_until
+from kernel import SETUP, loop, started, wait_until
 from lab import HERE, Case, Lab, undisturbed
 
 import interruptible_kernel as ik
@@ -105,18 +105,23 @@ def test_foreign_and_newer_files_are_refused_and_run_no_code(saved, write, refus
 
 
 WRITER = """
-import os, sys, torch
+import faulthandler, os, sys, psutil
 sys.path.insert(0, {tests!r})
-from kernel import SETUP, loop
+from kernel import SETUP, loop, wait_until
 from lab import Lab
 from interruptible_kernel._run.options import Every
-Lab({folder!r} + "/warm", SETUP).train(loop(1))
+threads = psutil.Process().num_threads
+warm = Lab({folder!r} + "/warm", SETUP)
+before = threads()
+warm.train(loop(1))
+wait_until(lambda: threads() <= before)  # a thread that is still ending may hold a lock across the fork
 for line in sys.stdin:
     if (child := os.fork()) == 0:
+        faulthandler.dump_traceback_later(100, exit=True)
         lab = Lab({folder!r}, SETUP + "extra = torch.zeros(200_000)")
         session = lab.start(loop(extra="extra += 1"), resume=True, every=Every(1, None), keep=1)
         while not (session.checkpoint and lab.ticks > 1):
-            session.wait_for(lambda: False, 0.002)
+            assert not session.wait_for(lambda: session.state != "running", 0.002), (session.summary, session.error)
         print(os.getpid(), flush=True)
         session.thread.join()
     os.wait()
@@ -127,7 +132,7 @@ for line in sys.stdin:
 def test_100_kills_while_checkpointing_always_leave_a_sound_checkpoint(tmp_path):
     command = [sys.executable, "-c", WRITER.format(tests=str(HERE), folder=str(tmp_path))]
     chance, runs, mid_write, step = random.Random(0), tmp_path / "train_runs", 0, 0
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as parent:
+    with started(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as parent:
         for _ in range(100):
             parent.stdin.write("\n")
             child = int(parent.stdout.readline())
@@ -151,7 +156,7 @@ def test_two_processes_cannot_write_to_one_run_and_a_dead_ones_lock_frees_itself
         f"from interruptible_kernel._store.attempts import *; RunFolder(Path({str(folder)!r})).acquire(); "
         "print(); input()"
     )
-    with subprocess.Popen([sys.executable, "-uc", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+    with started([sys.executable, "-uc", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
         with pytest.raises(ik.TrainingError, match=f"process {other.pid}"):
             Lab(tmp_path, SETUP).train(loop(1))
