@@ -7,6 +7,8 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
+from ._errors import TrainingError
+
 
 def size(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
@@ -55,3 +57,9 @@ def argument(text: str) -> str:
     if all(letter.isalnum() or letter in "-_./:\\" for letter in text):
         return text
     return f'"{text}"' if os.name == "nt" else shlex.quote(text)
+
+
+def cause(error: BaseException) -> str:
+    if isinstance(error, TrainingError):
+        return str(error).rstrip(".")
+    return error.strerror if isinstance(error, OSError) and error.strerror else f"{type(error).__name__}: {error}"

@@ -27,9 +27,9 @@ _SILENT_AFTER = 120.0  # seconds, for a record from another machine, whose proce
 
 
 class Recorder:
-    def __init__(self, run_folder: Path, about: dict[str, Any]) -> None:
-        self.folder = run_folder / FOLDER
-        self.folder.mkdir(exist_ok=True)
+    def __init__(self, run_folder: Path, about: dict[str, Any], rank: int) -> None:
+        self.folder = folder_of(run_folder, rank)
+        self.folder.mkdir(parents=True, exist_ok=True)
         identity = {"pid": os.getpid(), "born": psutil.Process().create_time(), "host": socket.gethostname()}
         (self.folder / "run.json").write_text(json.dumps(about | identity | {"kills": resources.out_of_memory_kills()}))
         with open(self.folder / "step", "w+b", buffering=0) as file:
@@ -63,6 +63,15 @@ class Recorder:
         clear(self.folder)
 
 
+def folder_of(run_folder: Path, rank: int) -> Path:
+    return run_folder / (f"{FOLDER}-{rank}" if rank else FOLDER)
+
+
+def clear_all(run_folder: Path) -> None:
+    for folder in run_folder.glob(f"{FOLDER}*"):
+        clear(folder)
+
+
 def clear(folder: Path) -> None:
     for path in [*(folder / name for name in _FILES), *folder.glob("worker-*")]:
         with contextlib.suppress(OSError):
@@ -73,16 +82,18 @@ def clear(folder: Path) -> None:
 
 def reports(notebook_folder: Path) -> Iterator[str]:
     """Of each of the notebook's runs that died, once."""
-    for path in sorted(notebook_folder.glob(f"*/{FOLDER}/run.json")):
+    records = list(notebook_folder.glob(f"*/{FOLDER}*/run.json"))
+    for path in sorted(records, key=lambda path: (not _has_fault(path.parent), path)):  # the rank that crashed
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             run = json.loads(path.read_bytes())
             if not _is_alive(run, path.parent):
                 text = f"The kernel died during the run `{run['name']}`{describe(path.parent)}"
-                clear(path.parent)
-                yield f"{text}\nTry: run your set-up cells, then the training cell with `{run['resume']}`."
+                clear_all(path.parent.parent)
+                cell = "run your set-up cells, then the training cell with " * run["resume"].startswith("%%")
+                yield f"{text}\nTry: {cell}`{run['resume']}`."
 
 
-def describe(folder: Path, signal_name: str = "") -> str:
+def describe(folder: Path, signal_name: str = "", saved: str = "") -> str:
     run = json.loads((folder / "run.json").read_bytes())
     now = json.loads((folder / "now.json").read_bytes()) if (folder / "now.json").exists() else {}
     fault = (folder / "fault").read_text(errors="replace")
@@ -97,16 +108,22 @@ def describe(folder: Path, signal_name: str = "") -> str:
         figures = ", ".join(_text.size(used) for used, _, _ in memory)
         left, limit = map(_text.size, memory[-1][1:])
         observed += f"\n    Memory in its last seconds: {figures}, with {left} of {limit} free."
+    is_exit = signal_name.startswith("exit")
+    cause = "native code, or `os._exit()`, ended the process." if is_exit else _cause(run, memory, bool(fault))
     paused = ", while it was paused" * (now.get("state") == "paused")
-    saved = now.get("checkpoint") or "`%train list` shows any checkpoint"
-    return (
-        f", after step {step_in(folder):,}{paused}.\nObserved: {observed}\nLikely cause: "
-        f"{_cause(run, memory, bool(fault))}\nSaved: {saved}."
-    )
+    saved = saved or now.get("checkpoint") or "`%train list` shows any checkpoint"
+    return f", after step {step_in(folder):,}{paused}.\nObserved: {observed}\nLikely cause: {cause}\nSaved: {saved}."
 
 
 def step_in(folder: Path) -> int:
     return int.from_bytes((folder / "step").read_bytes(), sys.byteorder)
+
+
+def _has_fault(folder: Path) -> bool:
+    try:
+        return (folder / "fault").stat().st_size > 0
+    except OSError:
+        return False
 
 
 def _cause(run: dict[str, Any], memory: list[list[int]], has_fault: bool) -> str:

@@ -20,9 +20,11 @@ from .. import _text
 from .._errors import BadInput
 from . import examination, resources, stacks
 from .examination import Board, Patient
+from .workers import start_method
 
 HANG_AFTER = 30.0  # seconds
 _MOST_CRASHES = 200  # each costs a new process
+
 _CURES: list[tuple[str, dict[str, Any]]] = [
     ('`torch.multiprocessing.set_sharing_strategy("file_system")`', {"sharing": "file_system"}),
     ('`multiprocessing_context="spawn"`', {"multiprocessing_context": "spawn"}),
@@ -128,8 +130,7 @@ class Doctor:
         if not problem:
             return f"A pass with {workers} worker{'s' * (workers > 1)} is fine too."
         text = f"With {workers} worker{'s' * (workers > 1)} it fails: {problem}"
-        context = getattr(loader, "multiprocessing_context", None) or multiprocessing
-        used = context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+        used = start_method(loader)
         no_change = {used, "fork", "spawn"} if self._patient.is_fastai else {used}  # fastai chooses its own
         cures = [
             name

@@ -7,8 +7,9 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -26,6 +27,17 @@ class Resources:
     is_container: bool = False
     workers: int = 0
     gpu: tuple[int, int] | None = None
+
+    def with_others(self, others: list[Resources]) -> Resources:
+        """Of several ranks on one machine."""
+        each = [self, *others]
+        gpus = [one.gpu for one in each if one.gpu]
+        totals: dict[str, Any] = {
+            name: sum(getattr(one, name) for one in each) for name in ("cpu", "memory", "workers")
+        }
+        return replace(
+            self, **totals, gpu=(sum(used for used, _ in gpus), sum(all for _, all in gpus)) if gpus else None
+        )
 
 
 class Meter:

@@ -28,6 +28,15 @@ def describe(stack: list[FrameSummary]) -> str:
     return "".join(f"\n    {line}" for line in lines)
 
 
+def cell_sources() -> dict[str, list[str]]:
+    """The lines of the user's code that is in no file."""
+    return {
+        name: entry[2]
+        for name, entry in list(linecache.cache.items())
+        if is_user_file(name) and len(entry) == 4 and not os.path.isfile(name)
+    }
+
+
 def from_dump(text: str, sources: Mapping[str, list[str]] | None = None) -> list[FrameSummary]:
     """The stack in faulthandler's latest dump: of the thread that crashed, or else of the one that runs user code."""
     threads = re.split(r"^(?=Current thread|Thread 0x|Stack \()", text.rpartition("Fatal Python error")[2], flags=re.M)

@@ -62,6 +62,12 @@ class Testimony:
         return f"Worker {self.pid} {state}{batch}.{self.stack}{lost}"
 
 
+def start_method(loader: object = None) -> str:
+    """Without fixing the default, as asking multiprocessing for it would."""
+    context = getattr(loader, "multiprocessing_context", None) or multiprocessing
+    return str(context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0])
+
+
 def question(workers: list[Any], folder: Path, *, live_stacks: bool = False) -> list[Testimony]:
     if live_stacks and hasattr(signal, "SIGUSR2"):
         for worker in workers:

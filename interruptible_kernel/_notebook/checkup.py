@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.metadata
-import multiprocessing
 import sys
 import time
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 from .. import _text
 from .._errors import BadInput, Interrupted
-from .._health import limits, resources
+from .._health import limits, resources, workers
 
 _GB = 2**30
 
@@ -37,7 +36,7 @@ def machine(folder: Path, *, has_kernel: bool, has_buttons: bool) -> str:
                 "Make room, or use `--dir`." * (disk.left < _GB),
             )
         )
-    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    method = workers.start_method()
     rows.append(
         ("start method", method, "Datasets for workers have to be imported from a .py file." * (method != "fork"))
     )

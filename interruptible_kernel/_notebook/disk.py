@@ -10,7 +10,7 @@ from .. import _text
 from .._errors import CheckpointError, ResumeRefused
 from .._run import registry
 from .._run.options import Options
-from .._store.attempts import Attempt, RunFolder
+from .._store.attempts import Attempt, RunFolder, size_of
 
 
 def has_checkpoint(place: Options) -> bool:
@@ -30,7 +30,7 @@ def listing(place: Options, name: str | None) -> str:
                 path = attempt.folder / entry.file
                 state = ("finished" if entry.finished else "unfinished") + ("" if entry.finite else ", NaN weights")
                 when = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.time))
-                size = _text.size(path.stat().st_size)
+                size = _text.size(size_of(path))
                 rows.append((run, str(attempt.number), f"{entry.step:,}", when, size, state, _text.path(path)))
     if len(rows) == 1:
         return f"There are no checkpoints in {_text.path(place.run_folder if name else place.run_folder.parent)}."
@@ -58,24 +58,19 @@ def clean(place: Options) -> str:
 def load(path: Path, namespace: dict[str, Any]) -> str:
     from .._frameworks.protocol import describe_objects
     from .._run import checkpoint, loading
-    from .._state.marks import Marks
-    from .._state.report import Report
 
     if not path.exists():
         raise CheckpointError(f"There is no {_text.path(path)}. `%train list` shows the checkpoints on disk.")
     describe_objects()
-    found, marks, report = checkpoint.at_path(path, print), Marks(namespace), Report()
-    survey = marks.survey({name: namespace[name] for name in loading.names_in(found.moment) if name in namespace})
+    found = checkpoint.at_path(path, print)
     try:
-        with checkpoint.well_formed(found.path):
-            names = loading.load_variables(found.moment, marks, report, skipped=(), strict=True)
+        names, reasons = loading.load_into(found, namespace, strict=True)
     except ResumeRefused as error:
         raise ResumeRefused(
             f"{error}\nNothing was changed. `ik.load(path)` gives the saved tensors as they are."
         ) from None
-    marks.forget(survey.marks)
     names.sort(key=lambda name: name not in found.contents["objects"])
-    gaps = f"\nWhat differs:{_text.bullets(report.reasons)}" if report.reasons else ""
+    gaps = f"\nWhat differs:{_text.bullets(reasons)}" if reasons else ""
     return f"Loaded step {found.step:,} from {_text.path(found.path)} into {_text.names(names)}.{gaps}"
 
 
@@ -85,7 +80,7 @@ def _runs(place: Options) -> dict[str, list[Attempt]]:
 
 
 def _delete(attempt: Attempt) -> str:
-    sizes = [(attempt.folder / entry.file).stat().st_size for entry in attempt.checkpoints]
+    sizes = [size_of(attempt.folder / entry.file) for entry in attempt.checkpoints]
     reached = f"up to step {attempt.last.step:,}, {_text.size(sum(sizes))}" if attempt.last else "no checkpoint"
     attempt.delete()
     return f"{attempt.folder.name} ({reached})" + (

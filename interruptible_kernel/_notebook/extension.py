@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 from IPython.core.prefilter import PrefilterChecker
@@ -13,16 +14,17 @@ from .notebook import Notebook
 _loaded: dict[Any, contextlib.ExitStack] = {}
 
 
-def load(shell: Any) -> None:
+def load(shell: Any, new_notebook: Callable[[contextlib.ExitStack], Notebook] | None = None) -> Notebook | None:
     if shell in _loaded:
-        return
+        return None
     with contextlib.ExitStack() as undo:
-        notebook = Notebook(shell, undo)
+        notebook = new_notebook(undo) if new_notebook else Notebook(shell, undo)
         magics = TrainMagics(shell, notebook)
         _register(shell, magics, undo)
         magics.tell_of_crashes()
         undo.callback(notebook.stop_live_run)
         _loaded[shell] = undo.pop_all()
+    return notebook
 
 
 def unload(shell: Any) -> None:

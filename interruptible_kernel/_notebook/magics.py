@@ -14,6 +14,7 @@ from .. import _text
 from .._errors import BadInput
 from .._run import options as run_options
 from .._run import registry
+from .._run.advice import resume_line
 from .._run.options import Options
 from .._run.status import State
 from . import arguments, checkup, disk
@@ -32,6 +33,9 @@ _CELL_FLAGS = {
     "--exclude": "cache,logits",
     "--skip-frozen": "",
     "--stall": "2m",
+    "--isolate": "",
+    "--retries": "2",
+    "--nproc": "2",
 }
 _VERB_FLAGS: dict[str, dict[str, str]] = {
     "status": {},
@@ -57,6 +61,11 @@ class TrainMagics(Magics):
     track = traitlets.Unicode("", help="The default for --track.", config=True)
     exclude = traitlets.Unicode("", help="The default for --exclude.", config=True)
     stall = traitlets.CUnicode("", help="The default for --stall. Empty: adapts to the run's pace.", config=True)
+    isolate = traitlets.Bool(False, help="Whether %%train trains in a child process.", config=True)
+    retries = traitlets.Int(0, min=0, help="The default for --retries, with --isolate or --nproc.", config=True)
+    start_method = traitlets.Enum(
+        ["", "fork", "spawn"], "", help="How child processes start. Empty: by fork where that is safe.", config=True
+    )
     background = traitlets.Bool(False, help="Whether %%train returns at once.", config=True)
 
     def __init__(self, shell: Any, notebook: Notebook) -> None:
@@ -82,11 +91,14 @@ class TrainMagics(Magics):
         --exclude a,b   variables to leave out of checkpoints
         --skip-frozen   leave frozen weights out too; the set-up has to load them
         --stall T       report when no step ends for T, or off
+        --isolate       train in a child process, so that a crash spares the kernel
+        --nproc N       train in N ranks, as torchrun would
+        --retries N     with either: after a crash, resume up to N times
         """
         given = arguments.parse(arguments.split(line), "%%train", _CELL_FLAGS)
         options = self._options(given)
         run = self._notebook.start(prepare(self.shell, line, cell), options)
-        return None if "--background" in given.flags or self.background else self._notebook.wait(run)
+        return self._wait_unless("--background" in given.flags or self.background, run)
 
     @line_magic("train")  # type: ignore[arg-type]
     def train_line(self, line: str) -> object:
@@ -126,8 +138,16 @@ class TrainMagics(Magics):
         source = _path(flags["--from"]) if "--from" in flags else None
         if source and not source.exists():
             raise BadInput(f"There is no {_text.path(source)}. `%train list` shows the checkpoints on disk.")
+        isolate = "--isolate" in flags or self.isolate
+        ranks = run_options.parse_count("--nproc", flags["--nproc"], 1) if "--nproc" in flags else 0
+        if "--retries" in flags and not (isolate or ranks):
+            raise BadInput("`--retries` needs `--isolate` or `--nproc`: a crash in a thread takes the kernel with it.")
         return dataclasses.replace(
             self._place(given),
+            isolate=isolate,
+            ranks=ranks,
+            retries=run_options.parse_count("--retries", flags.get("--retries", str(self.retries)), 0),
+            start_method=self.start_method,
             resume="--resume" in flags,
             source=source,
             skips_frozen="--skip-frozen" in flags,
@@ -156,7 +176,7 @@ class TrainMagics(Magics):
         if registry.find(name) is None and disk.has_checkpoint(place := self._place_on_disk(given)):
             raise BadInput(
                 f"`{place.name}` has not run in this kernel, but has a checkpoint on disk. Run your set-up cells, then "
-                f"the training cell with `{run_options.resume_line(place)}`."
+                f"the training cell with `{resume_line(place)}`."
             )
         return registry.get(name)
 
@@ -199,7 +219,10 @@ class TrainMagics(Magics):
             )
             return None
         self._notebook.resume(run)
-        return None if "--background" in given.flags else self._notebook.wait(run)
+        return self._wait_unless("--background" in given.flags, run)
+
+    def _wait_unless(self, in_background: bool, run: registry.Run) -> object:
+        return None if in_background and self._notebook.goes_on_in_the_background() else self._notebook.wait(run)
 
     def _wait(self, given: Arguments) -> object:
         return self._notebook.wait(self._run(given), is_guest=True)

@@ -19,6 +19,7 @@ from .._run.control import OVERDUE_AFTER, Control
 from .._run.options import Options
 from .._run.registry import Run
 from .._run.status import State
+from .._run.team import Team
 from . import figures
 from .channel import Channel
 from .neighbours import Neighbours
@@ -66,7 +67,6 @@ class Notebook:
 
     def start(self, cell: Cell, options: Options, *, continues: bool = False) -> Run:
         from .._frameworks.protocol import adapting
-        from .._run.session import Session
 
         self._neighbours.stop_watching()
         self._make_room()
@@ -74,7 +74,7 @@ class Notebook:
         route = Route(self._kernel)
         history = list(self._shell.history_manager.input_hist_parsed) if self._shell.history_manager else []
         host = Host(self.namespace, history, lambda: self._in_training_thread(route), adapting, self._ask)
-        control = Session(cell, options, host, earlier._control.leftovers if earlier else None)
+        control = self._new_control(cell, options, host, earlier._control.leftovers if earlier else None, route)
         self.obituaries.deaths.guard()
         self.obituaries.remember_folder(options)
         for other in registry.all_runs():
@@ -150,6 +150,22 @@ class Notebook:
     def stop_live_run(self) -> None:
         if run := registry.live():
             self.request(run, run.stop)
+
+    def goes_on_in_the_background(self) -> bool:
+        return True
+
+    def _new_control(self, cell: Cell, options: Options, host: Host, earlier: Any, route: Route) -> Control:
+        if options.is_apart:
+            from .._process.isolated import Isolated
+            from .elsewhere import Elsewhere
+
+            return Isolated(cell, options, host, earlier, Elsewhere(self._shell), route)
+        from .._run.session import Session
+
+        return Session(cell, options, host, earlier, self._team())
+
+    def _team(self) -> Team:
+        return Team()
 
     def _wait_for_an_outcome(
         self, presenter: Presenter, control: Control, interrupts: list[float], is_guest: bool

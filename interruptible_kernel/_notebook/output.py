@@ -35,6 +35,7 @@ class Route:
         self._lock = threading.RLock()
         self._lines, self._characters, self._refilled = float(FREE_LINES), float(FREE_CHARACTERS), time.monotonic()
         self._has_overflowed = False
+        self._capturing: set[str] = set()
         self.follow_this_cell()
 
     def follow_this_cell(self) -> None:
@@ -65,8 +66,23 @@ class Route:
         content = {"data": data, "metadata": {}, "transient": {"display_id": display_id} if display_id else {}}
         self.publish("update_display_data" if update else "display_data", content)
 
-    def publish(self, kind: str, content: dict[str, Any]) -> None:
-        self._kernel.session.send(self._kernel.iopub_socket, kind, content, parent=self.parent, ident=kind.encode())
+    def publish(self, kind: str, content: dict[str, Any], **more: Any) -> None:
+        socket = self._kernel.iopub_socket
+        self._kernel.session.send(socket, kind, content, parent=self.parent, ident=kind.encode(), **more)
+
+    def forward(self, kind: str, content: dict[str, Any], metadata: Any = None, buffers: Any = None) -> None:
+        """A message of the run's own, after what it has printed."""
+        self.flush()
+        self.publish(kind, content, metadata=metadata, buffers=buffers)
+        state = content["data"].get("state", {}) if kind == "comm_msg" else {}
+        if "msg_id" in state:  # an Output widget of another process begins or ends capturing
+            (self._capturing.add if state["msg_id"] else self._capturing.discard)(content["comm_id"])
+        if kind == "clear_output":
+            # Inside an Output widget, as under rich's bars, only that widget is cleared.
+            outputs = sys.modules["ipywidgets"].Output
+            self.was_cleared = not (
+                self._capturing or any(isinstance(one, outputs) and one.msg_id for one in _widgets())
+            )
 
     def _send(self, stream: str, text: str) -> None:
         if self._kernel is None:
@@ -100,6 +116,13 @@ class Route:
             if was_told
             else [("stderr", f"The loop prints more than a page can take: only the newest lines are shown.{where}\n")]
         )
+
+
+def display_message(data: Any, metadata: Any, keywords: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    from ipykernel.jsonutil import encode_images, json_clean
+
+    content = {"data": encode_images(data), "metadata": metadata or {}, "transient": keywords.get("transient") or {}}
+    return "update_display_data" if keywords.get("update") else "display_data", json_clean(content)
 
 
 def _widgets() -> list[Any]:
@@ -156,27 +179,15 @@ class Router:
 
     def _publisher_members(self, base: Any) -> dict[str, object]:
         def publish(publisher: Any, data: Any, metadata: Any = None, *more: Any, **keywords: Any) -> None:
-            if (route := self._route()) is None:
+            if route := self._route():
+                route.forward(*display_message(data, metadata, keywords))
+            else:
                 base.publish(publisher, data, metadata, *more, **keywords)
-                return
-            from ipykernel.jsonutil import encode_images, json_clean
-
-            route.flush()
-            content = {
-                "data": encode_images(data),
-                "metadata": metadata or {},
-                "transient": keywords.get("transient") or {},
-            }
-            route.publish("update_display_data" if keywords.get("update") else "display_data", json_clean(content))
 
         def clear_output(publisher: Any, wait: bool = False) -> None:
-            if (route := self._route()) is None:
+            if route := self._route():
+                route.forward("clear_output", {"wait": wait})
+            else:
                 base.clear_output(publisher, wait)
-                return
-            route.flush()
-            route.publish("clear_output", {"wait": wait})
-            # Inside an Output widget, as under rich's bars, only that widget is cleared.
-            outputs = sys.modules["ipywidgets"].Output
-            route.was_cleared = not any(isinstance(one, outputs) and one.msg_id for one in _widgets())
 
         return {"publish": publish, "clear_output": clear_output}

@@ -166,7 +166,7 @@ class Presenter:
     def _draw_text(self, status: Status, now: float, has_turned: bool) -> None:
         if self._kernel is None:
             is_due = now - self._text_at > min(60.0, max(2.0, (now - self._began) / 4))
-            if is_due and self._is_waiting and status.state is State.running:
+            if is_due and self._is_waiting and self._control.is_spokesman and status.state is State.running:
                 self._text_at = now
                 self.route.say(summary.line(status))
         elif self._is_final:

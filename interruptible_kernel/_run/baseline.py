@@ -14,7 +14,7 @@ from .._source.sites import Scope, names_read
 from .._state import fingerprint, kinds
 from .._state.kinds import Kind
 from .._state.marks import Mark, Marks, same, setting, settings_among
-from .draws import NamedIterators, Trail
+from .draws import Draws, Trail
 
 
 @dataclass
@@ -51,6 +51,7 @@ class Baseline:
             if earlier and same(self.initial[name], earlier.left[name]):
                 self.initial[name] = earlier.initial[name]
         self.globals = frozenset(found.globals)
+        self.needed = frozenset(roots) | (self.globals - own)
         functions = [f for mark in found.marks if mark.kind is Kind.CODE for f in kinds.functions_of(mark.get())]
         steps = [step for f in functions if f.__globals__ is namespace for step in dis.get_instructions(f)]
         declared = [name for node in ast.walk(cell.module) if isinstance(node, ast.Global) for name in node.names]
@@ -75,7 +76,7 @@ class Baseline:
     def has_changed(self, excluded: str, value: object) -> bool:
         return self._excluded.get(excluded) != _digest(value)
 
-    def leftovers(self, marks: Marks, iterators: NamedIterators) -> Leftovers:
+    def leftovers(self, marks: Marks, iterators: Iterable[Draws]) -> Leftovers:
         for mark in self.marks:
             if mark.settings and (value := mark.get()) is not None:
                 mark.left = settings_among(kinds.parts(value, mark.kind))
@@ -83,7 +84,7 @@ class Baseline:
         left = {name: setting(namespace[name]) for name in self.initial if name in namespace}
         replaced = {name: (first, id(namespace.get(name))) for name, first in self._first.items()}
         own = set(self.marks)
-        trails = [(d.get(), d.trail()) for d in iterators.all() if marks.of(d.get()) in own]
+        trails = [(d.get(), d.trail()) for d in iterators if marks.of(d.get()) in own]
         return Leftovers(self.marks, self.initial, left, replaced, trails)
 
 

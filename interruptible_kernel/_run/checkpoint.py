@@ -12,10 +12,12 @@ from typing import Any
 from .. import _text
 from .._errors import CheckpointError, DamagedCheckpoint
 from .._state.graph import Graph, as_bytes
-from .._state.portable import Decoder
-from .._store import file
+from .._state.portable import Decoder, with_shards
+from .._store import file, shards
 from .._store.attempts import Attempt, RunFolder
+from .commit import LOOP_END
 from .options import UNNAMED_NOTEBOOK, Options
+from .snapshot import RANKS
 
 MAX_RECORD_BYTES = 2**29
 
@@ -24,6 +26,10 @@ MAX_RECORD_BYTES = 2**29
 class Moment:
     record: dict[str, Any]
     graph: Graph
+
+    @property
+    def ranks(self) -> int:
+        return int(self.record["machine"].get(RANKS, 1))
 
     def states(self, saved: dict[str, Any]) -> dict[str, bytes]:
         return {name: self.graph.bytes_at(reference) for name, reference in saved.items()}
@@ -37,11 +43,25 @@ class Checkpoint:
     loop_end: Moment | None  # of a finished run: where a longer loop would go on
 
     @classmethod
-    def read(cls, path: Path) -> Checkpoint:
+    def read(cls, path: Path, rank: int = 0) -> Checkpoint:
+        """A rank that the run did not have gets the last one's state. The first checks the shards for all."""
         contents = file.read(path)
         with well_formed(path):
-            loop_end = contents.get("loop_end")
-            return cls(path, contents, _moment(contents), _moment(loop_end) if loop_end else None)
+            reader = shards.Reader(path, contents["sharded"]) if "sharded" in contents else None
+            if reader and rank == 0:
+                reader.verify()
+            own = [contents, *contents.get("ranks", ())][: rank + 1][-1]
+            loop_end = own.get(LOOP_END) and _moment(own[LOOP_END], reader, f"{LOOP_END}.")
+            return cls(path, contents, _moment(own, reader), loop_end)
+
+    @property
+    def ranks(self) -> int:
+        return self.moment.ranks
+
+    def has_a_stream_for_each_rank(self) -> bool:
+        """Whether the ranks drew other random numbers than the first did."""
+        first, own = _moment(self.contents, None), self.moment
+        return first.states(first.record["random"])["torch"] != own.states(own.record["random"])["torch"]
 
     @property
     def step(self) -> int:
@@ -51,15 +71,27 @@ class Checkpoint:
     def is_finished(self) -> bool:
         return bool(self.moment.record.get("finished"))
 
+    def sharded(self, name: str) -> Any:
+        assert self.moment.graph.read_shards
+        return self.moment.graph.read_shards(name, None)
+
     def decoded(self) -> dict[str, Any]:
         with well_formed(self.path):
             decoder, variables = Decoder(self.moment.graph), {}
+            sharded_objects = self.contents.get("sharded", {}).get("objects", {})
             for frame in self.moment.record["frames"]:
                 for name, saved in frame["variables"].items():
                     kind = self.moment.graph.nodes[saved[0]]["kind"] if type(saved) is list else ""
-                    if kind not in ("code", "ignored", "input", "opaque", "iterator", "file"):
+                    if name not in sharded_objects and kind not in (
+                        "code",
+                        "ignored",
+                        "input",
+                        "opaque",
+                        "iterator",
+                        "file",
+                    ):
                         variables[name] = decoder.decode(saved)
-        objects = self.contents["objects"]
+            objects = self.contents["objects"] | with_shards(sharded_objects, self.sharded)
         return {
             "format": self.contents["format"],
             "step": self.step,
@@ -79,12 +111,17 @@ def well_formed(path: Path) -> Iterator[None]:
         raise CheckpointError(f"{_text.path(path)} is not a checkpoint written by %%train: {error!r}.") from None
 
 
-def _moment(contents: dict[str, Any]) -> Moment:
+def _moment(contents: dict[str, Any], reader: shards.Reader | None, prefix: str = "") -> Moment:
     if contents["run"].nbytes > MAX_RECORD_BYTES or not contents["run"].is_contiguous():
         raise ValueError(f"its record is over the limit of {_text.size(MAX_RECORD_BYTES)}")
     record = json.loads(as_bytes(contents["run"]))
     int(record["step"]), list(record["frames"])
-    return Moment(record, Graph(list(record["nodes"]), list(contents["tensors"]), as_bytes(contents["bytes"])))
+    graph = Graph(list(record["nodes"]), list(contents["tensors"]), as_bytes(contents["bytes"]))
+    if reader:
+        graph.read_shards = reader.read
+        for name, place in contents.get("shards", {}).items():
+            graph.shard_names[place], graph.tensors[place] = prefix + name, reader.outline(prefix + name)
+    return Moment(record, graph)
 
 
 def newest_sound(attempts: list[Attempt], warn: Callable[[str], None]) -> tuple[Checkpoint, Attempt] | None:

@@ -28,6 +28,7 @@ _TRANSITIONS = {
 
 class Control:
     shares_variables = False  # with the notebook's other cells
+    is_spokesman = True  # as opposed to one of the other ranks
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -72,6 +73,12 @@ class Control:
 
     def force(self) -> None:
         raise NotImplementedError
+
+    def start(self) -> None:
+        raise NotImplementedError
+
+    def has_work_to_keep(self) -> bool:
+        return self.step > 0
 
     def is_training_thread(self) -> bool:
         return False

@@ -12,7 +12,6 @@ import collections
 import contextlib
 import functools
 import gc
-import inspect
 import itertools
 import sys
 import time
@@ -299,7 +298,7 @@ def _parts(iterator: Any) -> list[Any] | None:
     if cls in _SEE_THROUGH or cls is itertools.cycle:
         referents = gc.get_referents(iterator)
     elif cls is types.GeneratorType and iterator.gi_frame and _is_progress_bar(iterator):
-        referents = _iterators_inside(iterator)
+        referents = loaders.referents(iterator)
     else:
         return None
     flat = [part for item in referents for part in (item if type(item) is tuple else [item])]
@@ -313,11 +312,6 @@ def _is_over_data(iterator: Any) -> bool:
 
 def _is_progress_bar(generator: Any) -> bool:
     return str(generator.gi_frame.f_globals.get("__name__")).startswith(("tqdm", "fastprogress"))
-
-
-def _iterators_inside(generator: Any) -> list[Any]:
-    referents = gc.get_referents(generator)
-    return referents + [part for item in referents if inspect.isframe(item) for part in gc.get_referents(item)]
 
 
 def _is_untouched(item: Any, depth: int = 0) -> bool:

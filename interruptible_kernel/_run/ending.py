@@ -15,10 +15,10 @@ from .._state import fingerprint
 from .._state.marks import Mark
 from .._store import copies
 from . import thread
+from .advice import after_a_fix, how_to_continue, last_checkpoint
 from .frames import Frame, Loop
 from .journal import marks_of
 from .loop_hooks import Unwind
-from .options import resume_line
 from .snapshot import Capture, Snapshot
 from .status import State
 
@@ -59,11 +59,14 @@ class Ending:
         session = self._session
         start = f"Paused at {session.status().position}."
         if session.save_error:
-            return (
-                f"{start} {session.save_error} {self._earlier_checkpoint()}\nThe run is still in memory. Make room and "
-                "`%train save`, or save elsewhere with `%train save --dir PATH`; then `%train resume`."
+            rescue = (
+                "\nThe run is still in memory. Make room and `%train save`, or save elsewhere with "
+                "`%train save --dir PATH`; then `%train resume`."
             )
-        return f"{start} Saved {session.checkpoint}.\n{self._how_to_continue()}"
+            return f"{start} {session.save_error} {last_checkpoint(session.checkpoint)}" + rescue * (
+                not session.options.command
+            )
+        return f"{start} Saved {session.checkpoint}.\n{how_to_continue(session.options)}"
 
     def conclude(self, outcome: BaseException | None, *, is_fresh: bool) -> tuple[State, str]:
         session = self._session
@@ -81,9 +84,12 @@ class Ending:
             return State.stopped, "Interrupted before the first step."
         if outcome is None or isinstance(outcome, Unwind) or session.is_torn:
             if is_fresh:
-                return State.stopped, f"Stopped at {at}. Saved {session.checkpoint}.\n{self._how_to_continue()}"
+                return (
+                    State.stopped,
+                    f"Stopped at {at}. Saved {session.checkpoint}.\n{how_to_continue(session.options)}",
+                )
             torn = " Memory may hold half a step." if session.is_torn and session.tracer.has_stepped else ""
-            return State.stopped, f"Stopped at {at}.{torn} {self._earlier_checkpoint()}"
+            return State.stopped, f"Stopped at {at}.{torn} {last_checkpoint(session.checkpoint)}"
         session.fail_with(thread.without_our_frames(outcome))
         if isinstance(outcome, TrainingError):
             return State.failed, ""
@@ -93,20 +99,18 @@ class Ending:
         session = self._session
         if not session.tracer.has_stepped:
             return explanation and f"Failed before the first step.\n{explanation}\nSaved: nothing; no step had run."
+        options, is_at_hand = session.options, not (session.options.is_apart or session.options.command)
         if is_fresh:
             kept = f"The weights are between two steps, so nothing is lost: {session.checkpoint}."
         else:
-            kept = f"Memory may hold half a step, so it was not saved. {self._earlier_checkpoint()}"
-        lines = [f"Failed at {at}.", explanation, f"Saved: {kept}"]
-        if session.checkpoint:
+            torn = "Memory may hold half a step, so it was not saved. " * is_at_hand
+            kept = torn + last_checkpoint(session.checkpoint)
+        lines = [f"Failed at {at}.", explanation, f"Saved: {kept}", after_a_fix(options) if session.checkpoint else ""]
+        if is_at_hand:
             lines.append(
-                f"After a fix, continue with `%train resume`, or with `{resume_line(session.options)}` if "
-                "you edit this cell."
+                "The error is `ik.get().error`. Its traceback keeps the step's tensors for `%debug`; `%train "
+                "stop` drops it."
             )
-        lines.append(
-            "The error is `ik.get().error`. Its traceback keeps the step's tensors for `%debug`; `%train "
-            "stop` drops it."
-        )
         return "\n".join(filter(None, lines))
 
     def _finish(self) -> str:
@@ -115,7 +119,7 @@ class Ending:
             return ""
         session.set_activity("saving")
         session.save_error = None
-        session._save(self._save_the_end)
+        session.try_to_save(self._save_the_end)
         done = f"Finished {session.step:,} steps in {_text.duration(session.clock.elapsed)}."
         if session.save_error:
             return f"{done} {session.save_error} The results are in memory only: save them with torch.save()."
@@ -141,13 +145,6 @@ class Ending:
             more["loop_end"] = {key: part for key, part in loop_end.contents().items() if key != "objects"}
         self._loop_end, self._marks = None, []
         session.saver.save(snapshot, in_background=False, more=more)
-
-    def _earlier_checkpoint(self) -> str:
-        saved = self._session.checkpoint
-        return f"The last checkpoint is of step {saved.step:,}: {saved}." if saved else "There is no checkpoint yet."
-
-    def _how_to_continue(self) -> str:
-        return f"Continue with `%train resume`, or after a restart with `{resume_line(self._session.options)}`."
 
 
 def _address(tensor: torch.Tensor) -> tuple[Any, ...]:

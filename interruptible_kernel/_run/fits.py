@@ -132,7 +132,8 @@ class Fit:
         self._epochs.passes += self._has_begun  # a loader may be started twice for one epoch
         self._epochs.is_inside, self._has_begun = True, False
         self.frame.loops[:] = self._epochs, loop
-        self._tracer.step, self._tracer.step_frame, self._drawn = loop, self.frame, 0
+        self._tracer.open_training_loop(self.frame, loop)
+        self._drawn = 0
         if saved and replay:
             replay.arrive(self.frame, loop, saved["loops"][1])
             self._saved = None

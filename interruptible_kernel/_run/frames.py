@@ -85,6 +85,7 @@ class Loop:
     effects: Effects | None = None
     header: Entry | None = None
     total: int | None = None
+    ordinal: int = 0  # among the training loops that this process has opened
     passes: int = 0  # begun
     pass_id: int = 0
     is_inside: bool = False  # in a pass, as opposed to between two

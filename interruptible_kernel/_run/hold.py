@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .._state import fingerprint, kinds
+from .._state import fingerprint, kinds, sharded
 from .._state.kinds import Kind
 from .._state.marks import Marks, settings_among
 from .chance import Chance
@@ -44,7 +44,7 @@ class Hold:
         can_copy = sum(map(fingerprint.byte_count, buffers + grads)) <= _MOST_COPIED
 
         def kept(tensor: torch.Tensor | None) -> tuple[Any, Any, int]:
-            copied = tensor.detach().to("cpu", copy=True) if tensor is not None and can_copy else None
+            copied = sharded.local(tensor).detach().to("cpu", copy=True) if tensor is not None and can_copy else None
             return tensor, copied, 0 if tensor is None or tensor.is_inference() else tensor._version
 
         self._buffers = [
@@ -80,8 +80,8 @@ class Hold:
             for tensor, copied, version in self._buffers + self._grads:
                 if copied is None:
                     lost |= tensor is not None and tensor._version != version
-                elif tensor.layout is not torch.strided or not torch.equal(tensor.cpu(), copied):
-                    tensor.copy_(copied)
+                elif tensor.layout is not torch.strided or not torch.equal(sharded.local(tensor).cpu(), copied):
+                    sharded.local(tensor).copy_(copied)
         return ["Gradients or buffers were changed during the pause, and were too large to keep a copy of."] * lost
 
     def _optimizer_settings(self) -> list[dict[str, Any]]:

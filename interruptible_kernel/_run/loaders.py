@@ -5,7 +5,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import multiprocessing
+import gc
+import inspect
 import operator
 import os
 import signal
@@ -20,7 +21,7 @@ from typing import Any
 from torch.utils import data
 from torch.utils.data import dataloader
 
-from .._health.workers import Witness
+from .._health.workers import Witness, start_method
 from .._state.randomness import States
 from .thread import ignore_interrupts_here
 
@@ -49,7 +50,7 @@ class Loaders:
         self.started_earlier: weakref.WeakSet[Any] = weakref.WeakSet()
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self.starts = 0
-        self.spawns = False
+        self.spawns = self.outlive_termination = False
         self.witness_folder: Path | None = None
         self.worker_ids: collections.deque[int] = collections.deque(maxlen=256)
         self.latest: Callable[[], Any] = lambda: None
@@ -116,7 +117,8 @@ class Loaders:
         if getattr(loader, "num_workers", 0) and self.witness_folder:
             vars(loader)["worker_init_fn"] = Witness(str(self.witness_folder), users_own)
         try:
-            iterator = original(loader)
+            with _deaf_to_termination() if self.outlive_termination else contextlib.nullcontext():
+                iterator = original(loader)
         finally:
             vars(loader)["worker_init_fn"] = users_own
         self.worker_ids.extend(worker.pid for worker in workers_of(iterator))
@@ -126,13 +128,27 @@ class Loaders:
         return self.on_start(loader, iterator) if self.on_start else iterator
 
 
-def start_method(loader: Any) -> str:
-    context = getattr(loader, "multiprocessing_context", None) or multiprocessing
-    return str(context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0])
+@contextlib.contextmanager
+def _deaf_to_termination() -> Iterator[None]:
+    """For workers, which inherit the mask: a scheduler signals every process, and the last step needs its batch."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def is_loader_iterator(value: object) -> bool:
     return isinstance(value, getattr(dataloader, "_BaseDataLoaderIter", ()))
+
+
+def referents(iterator: Any) -> list[Any]:
+    """What a generator or a built-in iterator holds."""
+    found = gc.get_referents(iterator)
+    return found + [part for item in found if inspect.isframe(item) for part in gc.get_referents(item)]
 
 
 def persistent_iterator(loader: Any) -> Any:

@@ -9,7 +9,7 @@ from .._state.kinds import Kind
 from .._state.marks import Marks, maker, same
 from .._state.report import Report
 from .._state.restore import MISSING, Restorer
-from .checkpoint import Moment
+from .checkpoint import Checkpoint, Moment, well_formed
 
 _NOT_STATE = (Kind.CODE, Kind.IGNORED, Kind.FILE, Kind.ITERATOR)
 
@@ -40,8 +40,15 @@ def load_variables(
     return [name for name, value in values.items() if value is not MISSING]
 
 
-def names_in(moment: Moment) -> set[str]:
-    return {name for frame in moment.record["frames"] for name in frame["variables"]}
+def load_into(found: Checkpoint, namespace: dict[str, Any], *, strict: bool) -> tuple[list[str], list[str]]:
+    """Outside any run. Return the names that were loaded, and what differs."""
+    marks, report = Marks(namespace), Report()
+    names = {name for frame in found.moment.record["frames"] for name in frame["variables"]}
+    survey = marks.survey({name: namespace[name] for name in names & namespace.keys()})
+    with well_formed(found.path):
+        loaded = load_variables(found.moment, marks, report, skipped=(), strict=strict)
+    marks.forget(survey.marks)
+    return loaded, report.reasons
 
 
 def _is_model_or_optimizer(saved: Any, nodes: list[dict[str, Any]]) -> bool:

@@ -8,13 +8,11 @@ from __future__ import annotations
 import sys
 import time
 import types
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
 from .._source.sites import Scope, Site
-from .._source.twins import Twins
 from .._state.marks import Marks
 from .chance import Chance
 from .draws import Draws, NamedIterators, length_of
@@ -61,30 +59,25 @@ class LoopHooks:
         self.unwinding = False
         self.has_stepped = False
         self.backwards = 0
-        self.loss: Any = None  # what backward() was last called on, for a loop that gives it no name
-        self.wants_loss = False
+        self.training_loops = 0  # opened so far
         self.fetching_since = 0.0
         self.waited = 0.0
         self.unrepeatable: list[str] = []
         self.leaf_sites: set[Site] = set()  # loops over batches, whose variables may be scratch
-        self.between_statements: Callable[[], None] = lambda: None
         self._listener = listener
-        self._twins = Twins(self, listener.missing_source)
         self._item: Any = None
-        self._left_alone: set[object] = set()  # libraries' functions that steps call
         self._finished: dict[Site, Loop] = {}
 
     def release(self) -> None:
         # Compiled code holds the tracer as a constant, and the garbage collector does not look inside code.
-        del self._twins, self._listener
+        del self._listener
         self.iterators.on_error = None
         self.chance.on_progress = lambda done, total: None
         self.frame = Frame(self.frame.stack()[0].scope, None, None)
         self.iterators = NamedIterators(self.chance)
         self.journal.iterators = self.iterators
-        self.step = self.step_frame = self.replay = self.loss = self._item = None
-        self._left_alone = set()
-        self._finished, self.between_statements = {}, lambda: None
+        self.step = self.step_frame = self.replay = self._item = None
+        self._finished = {}
 
     def _is_between_steps(self) -> bool:
         step, frame = self.step, self.step_frame
@@ -131,9 +124,13 @@ class LoopHooks:
             loop.draws = Draws(iter(source), self.chance)
         loop.work, loop.first_entry, loop.handled = self.journal.work, len(frame.entries), sys.exception()
         if loop.role is _STEP:
-            self.step, self.step_frame = loop, frame
+            self.open_training_loop(frame, loop)
         if loop.role is not _OUTER:
             self.leaf_sites.add(site)
+
+    def open_training_loop(self, frame: Frame, loop: Loop) -> None:
+        loop.ordinal = self.training_loops + 1
+        self.step, self.step_frame, self.training_loops = loop, frame, loop.ordinal
 
     def more(self, site: Site) -> bool:
         frame = self.frame

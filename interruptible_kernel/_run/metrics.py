@@ -74,6 +74,7 @@ class Metrics:
         self._path: Path | None = None
         self._length = 0
         self._unwritten: list[str] = []
+        self._keeps_rows = True
 
     def write_to(self, path: Path, earlier: Path | None = None) -> None:
         """Start the file, or go on with the rows of `earlier` that the checkpoint knew of."""
@@ -97,6 +98,15 @@ class Metrics:
         """For a finished run, which adds no rows."""
         self._path = path
 
+    def keep_no_rows(self) -> None:
+        """For a rank other than the first."""
+        self._keeps_rows = False
+
+    def rows(self) -> tuple[Path | None, str]:
+        """The file, and what is not in it. For `read_table` in another process."""
+        with self._lock:
+            return self._path, "".join(self._unwritten)
+
     def detach_file(self) -> None:
         """Keep the rows in memory: the file goes with an attempt that has no checkpoint."""
         with self._lock:
@@ -113,6 +123,7 @@ class Metrics:
                 series.add(step, value)
             if rows:
                 self._curves = None
+            if rows and self._keeps_rows:
                 self._unwritten.append(
                     "".join([f"{step},{self._cells[name]},{value!r}\n" for step, name, value in rows])
                 )
@@ -127,7 +138,7 @@ class Metrics:
     def table(self) -> dict[str, list[float]]:
         self.drain()
         with self._lock:
-            return read_table(self._path, "".join(self._unwritten))
+            return read_table(*self.rows())
 
     def mark_saved(self, step: int) -> None:
         self.saved_at = [*self.saved_at[:: 1 + (len(self.saved_at) >= 40)], step]
@@ -175,7 +186,8 @@ def read_table(path: Path | None, more: str = "") -> dict[str, list[float]]:
     """A column for each metric and a row for each step that has any, with NaN in the gaps."""
     rows: dict[int, dict[str, float]] = {}
     names: dict[str, None] = {}
-    text = path.read_bytes().decode() if path and path.is_file() else ""
+    text = path.read_bytes().decode(errors="replace") if path and path.is_file() else ""
+    text = text[: text.rfind("\n") + 1]  # another process may be writing the last row
     for step, cell, value in csv.reader((text + more).splitlines(keepends=True)):
         if step != "step":
             name = cell.removeprefix("'")

@@ -7,7 +7,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import _text
 from .._errors import BadInput
 
 DEFAULT_FOLDER = "train_runs"
@@ -40,6 +39,16 @@ class Options:
     exclude: frozenset[str] = frozenset()
     skips_frozen: bool = False
     stall: float | None = None
+    isolate: bool = False
+    ranks: int = 0  # by --nproc
+    retries: int = 0
+    start_method: str = ""
+    command: str = ""  # for a run without a notebook: the command that continues it
+
+    @property
+    def is_apart(self) -> bool:
+        """Whether it trains in other processes than the notebook's."""
+        return self.isolate or bool(self.ranks)
 
     @property
     def run_folder(self) -> Path:
@@ -99,9 +108,3 @@ def notebook_folder(file: str) -> str:
 def _seconds(text: str) -> float | None:
     match = _DURATION.fullmatch(text)
     return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2][0].lower()] if match else None
-
-
-def resume_line(options: Options) -> str:
-    name = "" if options.name == Options.name else f" {_text.argument(options.name)}"
-    folder = _text.path(options.folder)
-    return f"%%train{name} --resume" + ("" if folder == DEFAULT_FOLDER else f" --dir {_text.argument(folder)}")

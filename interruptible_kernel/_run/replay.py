@@ -40,10 +40,11 @@ class _Jump(Unwind):
 
 
 class Replay:
-    def __init__(self, moment: Moment, tracer: Tracer, marks: Marks, baseline: Baseline) -> None:
+    def __init__(self, moment: Moment, tracer: Tracer, marks: Marks, baseline: Baseline, ranks: int) -> None:
         self.report = Report()
-        self.revival = Revival(moment, tracer, marks, self.report)
+        self.revival = Revival(moment, tracer, marks, self.report, ranks)
         self.on_arrival: Callable[[Frame, Loop], None] = lambda frame, loop: None
+        self.before_restoring: Callable[[], None] = lambda: None
         self.check: Callable[[], None] = lambda: None  # raises if the user has asked to stop
         self._records = moment.record["frames"]
         self._tracer, self._journal, self._marks, self._baseline = tracer, tracer.journal, marks, baseline
@@ -234,7 +235,8 @@ class Replay:
             frame.free = site
             self._journal.look(frame, entry, site.all_reads)
         inner = frame.scope.sites[site.index : site.last + 1] if entry.whole else [site]
-        entry.editable = any(part in script.alignment.changed for part in inner) or self._reads_an_edit(frame, entry)
+        is_changed = self.revival.has_other_ranks or any(part in script.alignment.changed for part in inner)
+        entry.editable = is_changed or self._reads_an_edit(frame, entry)
         return True
 
     def _carry_over(self, frame: Frame, line: Line) -> None:
@@ -320,6 +322,7 @@ class Replay:
         self._guarded(lambda: self.revival.check_fit(frames))
         self._catch_up(loop, saved)
         self.revival.catch_up_iterators()
+        self.before_restoring()
         self._guarded(lambda: self.revival.restore_all(frames))
         self._journal.work, self._journal.steps = record["work"], record["step"]
         self._baseline.note_restored(record["frames"][0]["variables"])

@@ -14,13 +14,13 @@ from .._errors import ResumeRefused, TrainingError
 from .._source.sites import Definition, last_name
 from .._state import randomness
 from .._state.report import Report
-from .._store.attempts import METRICS, Attempt
+from .._store.attempts import METRICS, Attempt, size_of
 from . import checkpoint
+from .advice import resume_line
 from .checkpoint import Checkpoint
 from .frames import Frame, Loop
 from .loading import load_variables
 from .loop_hooks import Unwind
-from .options import resume_line
 from .replay import Refusal, Replay
 from .status import Bar, Written
 
@@ -44,6 +44,15 @@ class Resume:
         self._has_arrived = False
 
     def find(self) -> bool:
+        team = self._session.team
+        if team.is_leader:
+            self._choose()
+        path = team.first(self._checkpoint and self._checkpoint.path)
+        if path and not team.is_leader:
+            self._checkpoint = Checkpoint.read(path, team.rank)
+        return path is not None
+
+    def _choose(self) -> None:
         session = self._session
         options, attempts = session.options, session.saver.folder.attempts()
         if options.source:
@@ -55,7 +64,6 @@ class Resume:
                 f"Starting afresh. An unfinished attempt (step {last.step:,}) is on disk and is kept; "
                 f"`{resume_line(options)}` would have continued it, and `%train list` shows it."
             )
-        return self._checkpoint is not None
 
     @contextlib.contextmanager
     def entering(self) -> Iterator[None]:
@@ -122,8 +130,12 @@ class Resume:
         session = self._session
         if found.is_finished and found.loop_end is None:
             self._restore_the_end(found, Report())
-        replay = self._replay = Replay(found.loop_end or found.moment, session.tracer, session.marks, session.baseline)
+        replay = self._replay = Replay(
+            found.loop_end or found.moment, session.tracer, session.marks, session.baseline, session.team.size
+        )
         replay.on_arrival, replay.check = self._arrive, self._check
+        saved = replay.revival.moment.record.get("replicas", {})
+        replay.before_restoring = lambda: session.replicas.restore(saved, replay.report.reasons)
         session.tracer.chance.on_progress = self._show_progress
         session.tracer.replay = replay
         for iterator, trail in session.leftovers.iterators if session.leftovers else ():
@@ -155,19 +167,38 @@ class Resume:
         session.progress.update(frame, found.step, 0.0, 0.0)
         session.look()
         start = "The run had finished, and its loop is now longer. " if found.is_finished else ""
-        session.tell(
-            f"{start}Resumed at {session.status().position} from {_text.path(found.path)}: {replay.report.verdict()}",
-            is_warning=bool(replay.report.reasons),
-        )
+        self._seed_a_new_rank(found, replay.report)
+        if self._is_the_spokesman(replay.report):
+            place = f"{session.status().position} from {_text.path(found.path)}"
+            session.tell(
+                f"{start}Resumed at {place}: {replay.report.verdict()}", is_warning=bool(replay.report.reasons)
+            )
         self._checkpoint = self._replay = None
+
+    def _seed_a_new_rank(self, found: Checkpoint, report: Report) -> None:
+        rank = self._session.team.rank
+        if rank >= found.ranks and found.has_a_stream_for_each_rank():
+            randomness.branch_off(rank)
+            report.reasons.append("its random state is a new one")
+        elif rank >= found.ranks:
+            report.reasons.append(f"its random state is a copy of rank {found.ranks - 1}'s")
+
+    def _is_the_spokesman(self, report: Report) -> bool:
+        """The leader speaks for all ranks, and so needs their reasons."""
+        team = self._session.team
+        first, *others = team.gather(report.reasons)
+        news = [(rank, why) for rank, reasons in enumerate(others, 1) for why in reasons if why not in first]
+        report.reasons += [f"on rank {rank}, {why}" for rank, why in news]
+        return team.is_leader
 
     def _adopt(self, found: Checkpoint) -> Path:
         session, record = self._session, found.moment.record
         session.figures.adopt(record["metrics"], found.step)
         session.clock.before = record["elapsed"]
         session.clock.start()
-        stat = found.path.stat()
-        session.checkpoint = Written(found.path, found.step, stat.st_size, min(stat.st_mtime, time.time()))
+        written_at = min(found.path.stat().st_mtime, time.time())
+        session.checkpoint = Written(found.path, found.step, size_of(found.path), written_at)
+        session.supervisor.note_step(found.step)
         return found.path.with_name(METRICS)
 
     def _is_longer(self, frame: Frame, loop: Loop, replay: Replay) -> bool:
@@ -208,6 +239,8 @@ class Resume:
         session.figures.resumed_at.pop()
         session.tracer.journal.steps = found.step
         report.reasons += found.moment.record["problems"]
+        if not self._is_the_spokesman(report):
+            raise Finished
         gaps = f" Not restored:{_text.bullets(report.reasons)}" if report.reasons else ""
         session.tell(
             f"This run had finished at step {found.step:,}, so nothing was trained. Its end state is back, from "

@@ -21,14 +21,17 @@ from .draws import Trail
 from .fits import FitFrame
 from .frames import Frame
 from .loaders import Pass
-from .snapshot import machine
+from .snapshot import RANKS, machine
 from .tracer import Tracer
 
 
 class Revival:
-    def __init__(self, moment: Moment, tracer: Tracer, marks: Marks, report: Report) -> None:
+    def __init__(self, moment: Moment, tracer: Tracer, marks: Marks, report: Report, ranks: int) -> None:
         self.moment, self.report = moment, report
         self.restorer = Restorer(moment.graph, marks, report)
+        # Then whatever the code works out from its rank has to stay as it is worked out now.
+        self.has_other_ranks = self.restorer.keeps_fixtures = moment.ranks != ranks
+        self._machine = machine(ranks)
         self.edited: set[int] = set()  # objects from the set-up with a setting that the user has changed
         self._tracer, self._marks = tracer, marks
         self._decoder = Decoder(moment.graph)
@@ -49,8 +52,8 @@ class Revival:
                     self.edited.add(id(live))
         self.report.refuse_misfits()
         self.report.reasons += self.moment.record["problems"]
-        for name, now in machine().items():
-            if (before := self.moment.record["machine"].get(name, now)) != now:
+        for name, now in self._machine.items():
+            if (before := ({RANKS: 1} | self.moment.record["machine"]).get(name, now)) != now:
                 self.report.reasons.append(f"the {name} was {before} and is now {now}")
 
     def find_edits(self, cell: Frame, baseline: Baseline, history: Sequence[str], lengths: frozenset[str]) -> None:
@@ -61,7 +64,7 @@ class Revival:
             if same(before, now):
                 continue
             by_chance = not isinstance(now, str) and name not in lengths and is_computed(name, history)
-            if by_chance or is_seed(name) or name in cell.scope.loop_binds:
+            if (by_chance and not self.has_other_ranks) or is_seed(name) or name in cell.scope.loop_binds:
                 baseline.initial[name] = before
                 if name not in cell.scope.loop_binds or "lr" in name:
                     self.report.override_variable(name, now, before)

@@ -2,62 +2,66 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import math
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from .. import _text
 from .._errors import CheckpointError
 from .._health import resources
-from .._store import file
-from .._store.attempts import METRICS, Attempt, RunFolder
+from .._store.attempts import METRICS, Attempt, RunFolder, size_of
 from .._store.staging import Staging
+from .commit import Commit
 from .control import Control
 from .metrics import Metrics
 from .options import DEFAULT_FOLDER, Options
 from .snapshot import Snapshot
 from .status import Written
+from .team import Team
 
 _PATIENCE = 0.1  # seconds that training waits for the previous write, once, before it goes on without saving
 
 
 class Saver:
-    def __init__(self, control: Control, metrics: Metrics, cell: str) -> None:
+    def __init__(self, control: Control, metrics: Metrics, cell: str, team: Team) -> None:
         self.cell = hashlib.sha256(cell.encode()).hexdigest()[:16]
-        self.folder = _acquire(control.options)
+        self.folder = acquire(control.options) if team.is_leader else RunFolder(control.options.run_folder)
         self.attempt: Attempt | None = None
         self.staging = Staging()
         self.due_step = math.inf
         self.due_time = math.inf
-        self._control, self._metrics = control, metrics
+        self._control, self._metrics, self._team = control, metrics, team
         self._writer: threading.Thread | None = None
         self._has_waited = self._has_complained = self._has_retired = False
         self._told: set[str] = set()
 
     def begin(self, attempt: Attempt | None, step: int, earlier_metrics: Path | None = None) -> None:
         options = self._control.options
+        self.schedule(step, 0.0)
+        if not self._team.is_leader:
+            self._metrics.keep_no_rows()
+            return
         notebook = options.notebook_file and os.path.relpath(options.notebook_file, options.folder)
         if attempt:
             self.attempt = self.folder.take_over(attempt, self.cell, notebook)
         else:
             self.attempt = self.folder.start_attempt(self.cell, notebook)
         self._metrics.write_to(self.attempt.folder / METRICS, earlier_metrics)
-        self.schedule(step, 0.0)
 
     def schedule(self, step: int, stall: float) -> None:
         every = self._control.options.every
         self.due_step = (step // every.steps + 1) * every.steps if every.steps else math.inf
-        interval = max(every.seconds, 100 * stall * every.stretches) if every.seconds else math.inf
+        interval = (
+            max(every.seconds, 100 * stall * every.stretches) if every.seconds and self._team.is_leader else math.inf
+        )
         self.due_time = time.monotonic() + interval
 
     def is_due(self, step: int) -> bool:
@@ -67,7 +71,9 @@ class Saver:
         if self._writer and not self._has_waited:
             self._has_waited = True
             self._writer.join(_PATIENCE)
-        is_free = not (self._writer and self._writer.is_alive())
+        is_free = not self._team.any(self._writer and self._writer.is_alive())
+        if not is_free and self._team.size > 1:
+            self.schedule(self._control.step, 0.0)  # or the ranks would meet at every step until it is
         if not is_free and not self._has_complained:
             self._has_complained = True
             self._control.tell(
@@ -99,11 +105,26 @@ class Saver:
         self._writer = threading.Thread(target=write, name="train-checkpoint", daemon=True)
         self._writer.start()
 
+    def fail(self, error: Exception) -> None:
+        """In place of `save`, for a state that could not be captured."""
+
+        def decline() -> None:
+            raise error
+
+        self.wait()
+        with contextlib.suppress(Exception):
+            self._team.together(decline)
+        self._control.save_error = (
+            error
+            if isinstance(error, CheckpointError)
+            else CheckpointError(f"Could not capture the run's state: {_text.cause(error)}.")
+        )
+
     def move(self, folder: Path, step: int) -> None:
         self.wait()
         options = dataclasses.replace(self._control.options, folder=folder)
         if options.run_folder != self.folder.path:
-            new = _acquire(options)
+            new = acquire(options)
             self.folder.release()
             self.folder, self._control.options = new, options
             self.begin(None, step)
@@ -118,39 +139,31 @@ class Saver:
 
     def _write(self, snapshot: Snapshot, tensors: Callable[[], dict[str, Any]], more: dict[str, Any]) -> None:
         control, attempt = self._control, self.attempt
-        assert attempt
         try:
-            snapshot = dataclasses.replace(snapshot, **tensors())
-            contents = snapshot.contents() | more
-            path = attempt.add(
-                snapshot.step,
-                lambda path: file.write(path, contents),
-                finite=all(map(_is_finite, snapshot.weights)),
-                finished=bool(snapshot.record.get("finished")),
-            )
-            control.checkpoint, control.save_error = (
-                Written(path, snapshot.step, path.stat().st_size, time.time()),
-                None,
-            )
+            path = Commit(self._team, attempt, more).run(lambda: dataclasses.replace(snapshot, **tensors()))
+            control.checkpoint = Written(path, snapshot.step, size_of(path) if attempt else 0, time.time())
+            control.save_error = None
             self._metrics.mark_saved(snapshot.step)
-            attempt.prune(control.options.keep)
-            if not self._has_retired:
-                self._has_retired = True
-                self.folder.retire_before(attempt, control.options.source)
+            self._tidy()
         except Exception as error:
-            cause = (
-                error.strerror if isinstance(error, OSError) and error.strerror else f"{type(error).__name__}: {error}"
-            )
+            folder = attempt.folder if attempt else self.folder.path
             control.save_error = CheckpointError(
-                f"Could not write a checkpoint to {_text.path(attempt.folder)}: {cause}."
+                f"Could not write a checkpoint to {_text.path(folder)}: {_text.cause(error)}."
             )
             control.attention = True
         control.changed()
 
+    def _tidy(self) -> None:
+        if self.attempt:
+            self.attempt.prune(self._control.options.keep)
+            if not self._has_retired:
+                self._has_retired = True
+                self.folder.retire_before(self.attempt, self._control.options.source)
+
     def _describe(self, snapshot: Snapshot) -> None:
         """Say once what is saved, and each new thing that inflates a checkpoint or would make a resume inexact."""
         tell = self._control.tell
-        if not self._told:
+        if not self._told and self._team.is_leader:
             self._told.add("")
             objects = _text.names(snapshot.objects) + ", " if snapshot.objects else ""
             tell(
@@ -182,22 +195,10 @@ class Saver:
         self._told.update(snapshot.large, problems, snapshot.record["obstacles"])
 
 
-def _acquire(options: Options) -> RunFolder:
+def acquire(options: Options) -> RunFolder:
     folder = RunFolder(options.run_folder)
     folder.acquire()
     ignore = options.folder / ".gitignore"
     if options.folder.name == DEFAULT_FOLDER and not ignore.exists() and os.access(options.folder, os.W_OK):
         ignore.write_text("*\n")
     return folder
-
-
-def _is_finite(weights: torch.Tensor) -> bool:
-    if weights.layout is not torch.strided or weights.element_size() < 2 or not weights.numel():
-        return True
-    if weights.dtype is torch.float32 and weights.is_cpu and "numpy" in sys.modules:
-        # One pass, on this thread alone: torch would start a pool beside the one that trains.
-        with sys.modules["numpy"].errstate(all="ignore"):
-            if math.isfinite(weights.numpy().sum()):
-                return True
-    low, high = torch.aminmax(weights.abs() if weights.is_complex() else weights)
-    return math.isfinite(low) and math.isfinite(high)

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from .. import _text
-from .._errors import CheckpointError, TrainingError
+from .._errors import TrainingError
 from .._health import stacks
 from .._source import liveness
 from .._source.rewrite import Rewriter
@@ -35,16 +35,18 @@ from .control import Control
 from .draws import Draws
 from .ending import Ending
 from .frames import Frame, Loop, Role
-from .hold import Hold, is_put_back
 from .loop_hooks import Unwind
 from .metrics import Metrics
 from .options import Options
+from .pausing import Pausing
 from .progress import Clock, Progress
+from .replicas import Replicas
 from .resume import Finished, Resume
 from .saver import Saver
-from .snapshot import Capture, Snapshot
+from .snapshot import Capture, Snapshot, machine
 from .status import State
 from .supervisor import Supervisor
+from .team import Team
 from .tracer import Tracer
 from .tracking import Tracking, as_figure
 
@@ -59,17 +61,22 @@ class Stop(Unwind):
 class Session(Control):
     shares_variables = True
 
-    def __init__(self, cell: Cell, options: Options, host: Host, earlier: Leftovers | None = None) -> None:
+    def __init__(
+        self, cell: Cell, options: Options, host: Host, earlier: Leftovers | None = None, team: Team | None = None
+    ) -> None:
         super().__init__(options)
         self.cell, self.host, self.leftovers = cell, host, earlier
+        self.team = team or Team()
+        self.is_spokesman = self.team.is_leader
         self.scope = Scope("<cell>", cell.tree.body, cell.tree)
         self.figures, self.clock, self.progress = Metrics(), Clock(), Progress()
         self.marks = Marks(host.namespace, options.exclude, skips_frozen=options.skips_frozen)
         self.tracer = Tracer(self.scope, self.marks, self)
-        self.saver = Saver(self, self.figures, ast.dump(cell.tree))
+        self.saver = Saver(self, self.figures, ast.dump(cell.tree), self.team)
         self.thread = threading.Thread(name=f"train-{options.name}", daemon=True, target=self._main)
         self.tracking = Tracking(self.figures, self.marks, options.track)
-        self._ending, self.supervisor = Ending(self), Supervisor(self)
+        self.ending, self.supervisor = Ending(self), Supervisor(self)
+        self._pausing, self.replicas = Pausing(self), Replicas(self.marks)
         self._settings, self._context = thread.torch_settings(), contextvars.copy_context()
         self._can_abort, self.is_torn = True, False
         self._is_fresh = False  # whether the newest checkpoint is of this very moment
@@ -79,6 +86,8 @@ class Session(Control):
 
     def start(self) -> None:
         self.tracer.wants_loss = not self.options.track
+        self.tracer.has_peers = self.team.size > 1
+        self.tracer.chance.loaders.outlive_termination = self.options.is_apart or bool(self.options.command)
         self.thread.start()
 
     @property
@@ -93,6 +102,9 @@ class Session(Control):
 
     def output_file(self) -> Path | None:
         return self.saver.attempt.folder / OUTPUT if self.saver.attempt else None
+
+    def has_work_to_keep(self) -> bool:
+        return self.tracer.has_stepped
 
     def is_training_thread(self) -> bool:
         return threading.current_thread() is self.thread
@@ -134,8 +146,7 @@ class Session(Control):
                 self.tracking.unseen.discard(name)
 
     def variables_in_use(self) -> dict[str, bool]:
-        names = self.baseline.names | self.baseline.globals if hasattr(self, "baseline") else frozenset()
-        return {name: is_put_back(name, self._own_names()) for name in names}
+        return self._pausing.variables_in_use() if hasattr(self, "baseline") else {}
 
     # What the tracer reports
 
@@ -155,8 +166,7 @@ class Session(Control):
         if self.progress.step_loop is None:
             self._prepare_to_save(frame)
         self.progress.step_loop = loop
-        if recorder := self.supervisor.recorder:
-            recorder.step[0] = step
+        self.supervisor.note_step(step)
         if step >= self.saver.due_step:
             self.attention = True
 
@@ -171,28 +181,34 @@ class Session(Control):
                 self._unwind()
             return
         self.attention = self._is_fresh = False
-        if self.wanted or self.saves_asked():
-            self._save_now()
-        elif self.save_error is None and self.saver.is_due(self.step) and self.saver.is_free():
-            started = time.monotonic()
-            if not self._ending.holds_the_staging():
-                self.saver.staging.start_copying()
-            self._save(lambda: self.saver.save(self.snapshot(), in_background=not self._ending.holds_the_staging()))
-            self.saver.staging.forget_head_start()
-            self.saver.schedule(self.step, time.monotonic() - started)
-        if self.wanted == "pause" or (self.save_error and not self.is_forced):
-            self._hold(frame)
-        if self.wanted == "stop":
+        team, wanted = self.team, set()
+        if not team.meet(loop):
+            return
+        if team.any(self.wanted or self.saves_asked()):
+            self.save_now()
+            wanted = set(team.gather(self.wanted))
+        elif team.any(self.saver.is_due(self.step)) and not team.any(self.save_error) and self.saver.is_free():
+            self._save_in_passing()
+        stops = "stop" in wanted
+        if team.any(self.save_error and not self.is_forced) or ("pause" in wanted and not stops):
+            self.saver.wait()
+            stops = not self._pausing.hold(frame)
+        if stops:
             self._unwind()
 
     def training_ends(self, frame: Frame, loop: Loop, breaking_at: Site | None) -> None:
         if breaking_at is None:
             self.progress.complete(frame, loop)
-        self._ending.note_loop_end(frame, loop, breaking_at)
+        self.ending.note_loop_end(frame, loop, breaking_at)
 
     def fetch_failed(self, frame: Frame, loop: Loop, undrawn: Draws, error: BaseException) -> None:
-        """The weights are between two steps, so the work so far can be kept."""
-        if self.step == 0 or not self._is_safe(frame, loop) or isinstance(error, KeyboardInterrupt):
+        """The weights are between two steps, so the work so far can be kept, unless other ranks have gone on."""
+        if (
+            self.step == 0
+            or self.team.size > 1
+            or not self._is_safe(frame, loop)
+            or isinstance(error, KeyboardInterrupt)
+        ):
             return
 
         def capture(capture: Capture) -> Snapshot:
@@ -203,7 +219,7 @@ class Session(Control):
             return snapshot
 
         self.progress.update(frame, self.step, self.tracer.waited, self.clock.elapsed)
-        self._save_now(capture)
+        self.save_now(capture)
         self._fresh_error = error
 
     def missing_source(self, code: types.CodeType) -> None:
@@ -224,6 +240,9 @@ class Session(Control):
     def snapshot(self, capture: Callable[[Capture], Snapshot] = Capture.of_position) -> Snapshot:
         snapshot = capture(Capture(self.tracer, self.marks, self.baseline))
         snapshot.record |= {"metrics": self.figures.record(), "elapsed": self.clock.elapsed}
+        snapshot.record["machine"] = machine(self.team.size)
+        if self.team.size > 1 and capture is not Capture.of_end:
+            snapshot.record["replicas"] = self.replicas.record(snapshot.record["problems"])
         return snapshot
 
     def look(self, *, with_curves: bool = True) -> None:
@@ -249,7 +268,9 @@ class Session(Control):
         """After the first step the optimizer has its state, so the memory for a copy can be made ready."""
         if self.options.every.steps or self.options.every.seconds:
             tensors = [
-                value for value, kind, _ in self.marks.reachable(self._roots(frame)) if kind is kinds.Kind.TENSOR
+                value
+                for value, kind, _ in self.marks.reachable(self._pausing.roots(frame))
+                if kind is kinds.Kind.TENSOR
             ]
             state = [
                 t
@@ -263,6 +284,8 @@ class Session(Control):
 
     def _is_safe(self, frame: Frame, loop: Loop) -> bool:
         tracer = self.tracer
+        if self.team.size > 1 and loop.role is not Role.STEP:
+            return False  # the other ranks need not be in this loop at all
         if loop.role is Role.SIDE:
             if loop.has_lost_items or any(outer.role is Role.INNER for f in frame.stack() for outer in f.loops):
                 return False
@@ -275,69 +298,35 @@ class Session(Control):
             return not any(isinstance(v := variables.get(name), torch.Tensor) and v.grad_fn for name in carried)
         return True
 
-    def _save_now(self, capture: Callable[[Capture], Snapshot] = Capture.of_position) -> None:
+    def save_now(self, capture: Callable[[Capture], Snapshot] = Capture.of_position) -> None:
         token, activity = self.saves_asked(), self.activity
         self.set_activity("saving")
         folder, self.move_to = self.move_to, None
 
         def save() -> None:
-            if folder:
+            if folder and self.team.is_leader:
                 self.saver.move(folder, self.step)
             self.saver.save(self.snapshot(capture), in_background=False)
 
-        self._save(save)
+        self.try_to_save(save)
         self._is_fresh = self.save_error is None
         self.saver.schedule(self.step, 0.0)
         self.set_activity(activity)
         self.saved(token)
 
-    def _save(self, action: Callable[[], None]) -> None:
+    def _save_in_passing(self) -> None:
+        started, staging, is_copied = time.monotonic(), self.saver.staging, not self.ending.holds_the_staging()
+        if is_copied:
+            staging.start_copying()
+        self.try_to_save(lambda: self.saver.save(self.snapshot(), in_background=is_copied))
+        staging.forget_head_start()
+        self.saver.schedule(self.step, time.monotonic() - started)
+
+    def try_to_save(self, action: Callable[[], None]) -> None:
         try:
             action()
-        except CheckpointError as error:
-            self.save_error = error
         except Exception as error:
-            self.save_error = CheckpointError(f"Could not capture the run's state: {type(error).__name__}: {error}.")
-
-    def _hold(self, frame: Frame) -> None:
-        self.clock.stop()
-        self.look()
-        hold = self._new_hold(frame)
-        with self.lock:
-            if self.save_error:
-                self.wanted = ""
-            self.enter(State.paused, self._ending.paused())
-        while True:
-            self.wait_for(lambda: self.state is not State.paused or self.wanted or self.saves_asked())
-            has_news = self.wanted and (hold.is_tuned() or (self.save_error and not hold.rebound()))
-            if self.saves_asked() or (has_news and not self.is_forced):
-                self._release(hold)
-                self._save_now()
-                hold = self._new_hold(frame)
-            if self.state is not State.paused or self.wanted:
-                break
-        if self.state is State.running:
-            self._release(hold)
-            self.clock.start()
-            self.save_error = None
-            self.saver.schedule(self.step, 0.0)
-
-    def _new_hold(self, frame: Frame) -> Hold:
-        return Hold(self._roots(frame), self._own_names(), self.marks, self.tracer.chance)
-
-    def _roots(self, frame: Frame) -> dict[str, Any]:
-        namespace = self.marks.namespace
-        roots = {name: namespace[name] for name in self.variables_in_use() if name in namespace}
-        for depth, open_frame in enumerate(frame.stack()[1:]):
-            roots |= {f"{depth} {name}": value for name, value in open_frame.variables().items()}
-        return roots
-
-    def _own_names(self) -> frozenset[str]:
-        return self.scope.loop_binds | self.baseline.assigned_by_functions
-
-    def _release(self, hold: Hold) -> None:
-        for message in hold.release():
-            self.tell(message, is_warning=True)
+            self.saver.fail(error)
 
     def _unwind(self) -> None:
         self.look()
@@ -359,6 +348,11 @@ class Session(Control):
             self.fail_with(self.error or error)
             state = State.failed
             self.saver.folder.release()
+        self.team.end(
+            has_failed=self.error is not None
+            or self.is_torn
+            or (state is State.stopped and not self.tracer.has_stepped)
+        )
         self.enter(state, summary)
 
     def _outcome(self) -> BaseException | None:
@@ -377,13 +371,15 @@ class Session(Control):
         self.supervisor.stop()
         is_between_steps = outcome is self._fresh_error or (self.tracer.unwinding and not self.is_torn)
         self._fresh_error = None
-        return self._ending.conclude(outcome, is_fresh=self._is_fresh and is_between_steps)
+        return self.ending.conclude(outcome, is_fresh=self._is_fresh and is_between_steps)
 
     def _run(self) -> None:
         self._settings()
         thread.ignore_interrupts_here()
         registry.current.session = self
-        with self.host.adapting(self) as self.tracer.between_statements, thread.allowing_signal_handlers():
+        self.team.begin(self)
+        replicas = self.replicas.watching() if self.team.size > 1 else contextlib.nullcontext()
+        with self.host.adapting(self) as self.tracer.between_statements, thread.allowing_signal_handlers(), replicas:
             self._run_the_cell()
 
     def _run_the_cell(self) -> None:
@@ -404,7 +400,7 @@ class Session(Control):
             result = eval(code, self.marks.namespace)
             if code.co_flags & inspect.CO_COROUTINE:
                 asyncio.run(result)
-        self._ending.was_restored = resume.has_only_restored
+        self.ending.was_restored = resume.has_only_restored
         self.value = self.tracer.frame.value if self.cell.shows_value else None
         self.settings_after = thread.torch_settings()
         if self.tracking.unseen:
@@ -423,7 +419,7 @@ class Session(Control):
         tracer = self.tracer
         self.leftovers = None
         if hasattr(self, "baseline"):
-            self.leftovers = self.baseline.leftovers(self.marks, tracer.iterators)
+            self.leftovers = self.baseline.leftovers(self.marks, tracer.iterators.all())
             del self.baseline
         if state is not State.finished:
             kept = [iterator for iterator, _ in self.leftovers.iterators] if self.leftovers else []

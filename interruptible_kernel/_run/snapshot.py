@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import collections
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 
 from .._source import liveness
 from .._source.edits import outline
-from .._state import fingerprint, kinds, past, portable
+from .._state import fingerprint, kinds, past, portable, sharded
 from .._state.encode import Encoder, Node
 from .._state.graph import as_tensor
 from .._state.kinds import Kind
@@ -25,6 +26,7 @@ from .frames import UNBOUND, Entry, Frame, Loop, Role, Seen
 from .tracer import Tracer
 
 Record = dict[str, Any]
+RANKS = "number of ranks"
 _NAMED_FROM = 2**20  # bytes; a smaller variable is never said to inflate a checkpoint
 
 
@@ -43,6 +45,7 @@ class Snapshot:
     unmatched: set[str]  # names given to --exclude that no variable has
     originals: list[torch.Tensor]
     frozen: int  # bytes of frozen weights, if they dwarf the rest
+    shards: dict[str, tuple[Any, ...]]  # by name: the place in `tensors` of this rank's part, the shape, the offset
 
     def contents(self) -> dict[str, Any]:
         return {
@@ -51,11 +54,11 @@ class Snapshot:
             "run": as_tensor(json.dumps(self.record, separators=(",", ":")).encode()),
             "bytes": as_tensor(self.blob),
             "tensors": self.tensors,
-        }
+        } | ({"shards": self.shards} if self.shards else {})
 
 
-def machine() -> dict[str, Any]:
-    return {"torch version": str(torch.__version__), "number of threads": torch.get_num_threads()}
+def machine(ranks: int) -> dict[str, Any]:
+    return {"torch version": str(torch.__version__), "number of threads": torch.get_num_threads(), RANKS: ranks}
 
 
 class Capture:
@@ -83,6 +86,10 @@ class Capture:
 
     def _frames_variables(self, frames: list[Frame]) -> list[Record]:
         encoder, namespace, excluded = self._encoder, self._marks.namespace, self._marks.excluded
+        for mark in self._marks.of_sharded_modules():
+            mark.get().reshard()  # after an evaluation it may still hold whole parameters
+            if sharded.has_hidden_gradients(mark.get()):
+                encoder.problems.append(f"`{mark.origin.rpartition('#')[2]}` holds gradients that are not synced yet")
         owned = [frame.variables() for frame in frames[1:]]
         for variables in (namespace, *owned):
             for name in excluded & variables.keys():
@@ -248,7 +255,7 @@ class Capture:
                 self._tracer.chance.capture() | (self.undrawn.before_failure if self.undrawn else {})
             ),
         }
-        record |= {"workers": self._workers(), "initial": self._baseline.initial, "machine": machine()}
+        record |= {"workers": self._workers(), "initial": self._baseline.initial}
         record |= {"step": journal.steps, "work": journal.work, "serial": next(journal.serials), "nodes": encoder.nodes}
         record["temporary"] = encoder.variable("a temporary folder", self._tracer.temporary.contents(encoder.problems))
         record["problems"] = list(dict.fromkeys(encoder.problems))
@@ -270,7 +277,19 @@ class Capture:
             self.unmatched,
             encoder.originals,
             frozen,
+            self._name_shards(objects),
         )
+
+    def _name_shards(self, objects: Record) -> dict[str, tuple[Any, ...]]:
+        """By their keys in a state_dict if they are in one, as torch.distributed.checkpoint would."""
+        found, names = self._encoder.shards, portable.name_shards(objects, self._encoder.shards.keys())
+        repeats: collections.Counter[str] = collections.Counter()
+        for identity, (_, _, path) in found.items():
+            if identity not in names:
+                repeats[path] += 1
+                names[identity] = f"{path}#{repeats[path]}"
+        self._marks.shard_names = names
+        return {names[key]: (place, tuple(t.shape), sharded.box(t)[0]) for key, (place, t, _) in found.items()}
 
 
 def _is_stateful(value: object) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-import linecache
 import os
 import threading
 import time
@@ -15,10 +14,9 @@ from .. import _text
 from .._health import diagnosis, resources, stacks, workers
 from .._health.crashes import Recorder
 from .._health.shortage import Lookout
-from .._owner import is_user_file
 from . import loaders, thread
+from .advice import resume_line
 from .frames import Role
-from .options import resume_line
 from .status import State
 
 if TYPE_CHECKING:
@@ -45,14 +43,12 @@ class Supervisor:
 
     def start(self) -> None:
         session = self._session
-        cells = {
-            name: entry[2]
-            for name, entry in list(linecache.cache.items())
-            if is_user_file(name) and len(entry) == 4 and not os.path.isfile(name)
-        }
         about = {"name": session.options.name, "resume": resume_line(session.options)}
         with contextlib.suppress(OSError):  # the first checkpoint will tell of a full disk
-            self.recorder = Recorder(session.options.run_folder, about | {"sources": cells})
+            self.recorder = Recorder(
+                session.options.run_folder, about | {"sources": stacks.cell_sources()}, session.team.rank
+            )
+            self.recorder.note(resources.Meter().read(()), "", session.state.value, "")
             session.tracer.chance.loaders.witness_folder = self.recorder.folder
         self._thread.start()
 
@@ -64,6 +60,10 @@ class Supervisor:
     def close(self) -> None:
         if self.recorder:
             self.recorder.close()
+
+    def note_step(self, step: int) -> None:
+        if self.recorder:
+            self.recorder.step[0] = step
 
     def explain(self, error: BaseException) -> str:
         kills = (resources.out_of_memory_kills() or 0) - (self._kills or 0)

@@ -9,25 +9,43 @@ from __future__ import annotations
 import builtins
 import functools
 import getpass
+import re
 import sys
 import tempfile
 import time
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .._source.sites import Scope, Site
+from .._source.twins import Twins
 from .._state.kinds import functions_of
+from .._state.marks import Marks
 from .comprehension_hooks import ComprehensionHooks
 from .frames import Call, Frame
-from .loop_hooks import Unwind
+from .loop_hooks import Listener, Unwind
 
 _FUNCTION, _METHOD, _BUILTIN = types.FunctionType, types.MethodType, types.BuiltinFunctionType
+_COLLECTIVE = re.compile(r"(monitored_)?barrier|all_|broadcast|gather|scatter|reduce|i?send|i?recv|wait_for_everyone")
 _MODULE_API = frozenset(dir(torch.nn.Module)) - {"forward", "__call__"} | {"append", "extend", "insert", "items"}
 
 
 class Tracer(ComprehensionHooks):
+    def __init__(self, cell: Scope, marks: Marks, listener: Listener) -> None:
+        super().__init__(cell, marks, listener)
+        self.loss: Any = None  # what backward() was last called on, for a loop that gives it no name
+        self.wants_loss = self.has_peers = False
+        self.between_statements: Callable[[], None] = lambda: None
+        self._twins = Twins(self, listener.missing_source)
+        self._left_alone: set[object] = set()  # libraries' functions that steps call
+
+    def release(self) -> None:
+        super().release()
+        del self._twins
+        self.loss, self.between_statements, self._left_alone = None, lambda: None, set()
+
     # Statements
 
     def at(self, site: Site) -> bool:
@@ -108,6 +126,8 @@ class Tracer(ComprehensionHooks):
             ):
                 self._left_alone = {function} if len(self._left_alone) > 1000 else self._left_alone | {function}
             return callee
+        if self.has_peers and self.journal.work and _is_a_collective(callee):
+            self.journal.work += 1  # so that no rank runs the statement again, since another may not
         return self._twins.of(callee)
 
     def backward(self, callee: Any) -> Any:
@@ -192,6 +212,11 @@ class Tracer(ComprehensionHooks):
 
     def _records_builders(self, frame: Frame) -> bool:
         return frame is self.step_frame and frame.loops[-1] is self.step
+
+
+def _is_a_collective(callee: Any) -> bool:
+    is_theirs = str(getattr(callee, "__module__", "")).startswith(("torch.distributed", "accelerate"))
+    return is_theirs and bool(_COLLECTIVE.match(getattr(callee, "__name__", "")))
 
 
 def _sleep(seconds: float) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from .._owner import is_user_class
-from . import fingerprint, kinds, randomness, values
+from . import fingerprint, kinds, randomness, sharded, values
 from .kinds import SCALARS, Kind
 from .marks import MAX_DEPTH, NOT_A_SETTING, Mark, Marks, is_bulk, is_irreplaceable, same, setting
 
@@ -35,6 +35,7 @@ class Encoder:
         self.weights: list[torch.Tensor] = []
         self.originals: list[torch.Tensor] = []
         self.skipped: list[object] = []  # inputs
+        self.shards: dict[tuple[Any, ...], tuple[int, torch.Tensor, str]] = {}  # by identity: place, tensor, path
         self.frozen_bytes = 0
         self.untracked_iterators: set[str] = set()
         self.own_objects: set[int] = set()  # `self` of an open method, saved whole whatever its state_dict() says
@@ -129,8 +130,10 @@ class Encoder:
 
     def _unsaved(self, node: Node, value: object, why: str = "cannot be saved") -> None:
         node.update(kind=Kind.OPAQUE.value, cls=values.name_of(type(value)))
-        name = "".join(f".{step}" if isinstance(step, str) else f"[{step}]" for step in self._path).lstrip(".")
-        self.problems.append(f"`{name}` ({type(value).__name__}) {why}")
+        self.problems.append(f"`{self._where()}` ({type(value).__name__}) {why}")
+
+    def _where(self) -> str:
+        return "".join(f".{step}" if isinstance(step, str) else f"[{step}]" for step in self._path).lstrip(".")
 
     def _value(self, node: Node, value: Any, mark: Mark | None) -> None:
         if isinstance(value, str):
@@ -154,6 +157,9 @@ class Encoder:
         is_parameter, learns = isinstance(tensor, torch.nn.Parameter), tensor.requires_grad and tensor.is_leaf
         node["tensor"] = self._store(plain, is_weights=learns)
         self.originals.append(tensor)
+        if sharded.is_sharded(tensor):
+            place, _, _ = self.shards.setdefault(sharded.identity(tensor), (node["tensor"], tensor, self._where()))
+            node |= {"tensor": place, "layout": sharded.layout(tensor)}
         if not tensor.is_cpu:
             node["device"] = str(tensor.device)
         if mark and mark.shape == tuple(tensor.shape) and learns:
@@ -227,9 +233,9 @@ class Encoder:
         node["device"] = str(getattr(generator, "device", "cpu"))
 
     def _object(self, node: Node, value: Any, mark: Mark | None) -> None:
-        node["cls"] = values.name_of(type(value))
-        if is_user_class(type(value)):
-            node["class"] = self._child("__class__", type(value))
+        node["cls"] = values.name_of(cls := sharded.own_class(value))
+        if is_user_class(cls):
+            node["class"] = self._child("__class__", cls)
         if hasattr(type(value), "cache_info") and value.cache_info().currsize:
             names = getattr(getattr(value.__wrapped__, "__code__", None), "co_names", ())
             if any(word in name for name in names for word in ("rand", "normal", "uniform")):
@@ -333,7 +339,7 @@ _FILLERS: dict[Kind, Callable[[Encoder, Node, Any, Mark | None], None]] = {
 
 def plain_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
     """The same memory with no graph and no subclass, which `weights_only` would refuse."""
-    plain = tensor.detach()
+    plain: torch.Tensor = sharded.local(tensor).detach()
     if type(plain) is torch.Tensor:
         return None if plain.is_nested else plain
     if type(plain).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from zlib_ng import zlib_ng
 
-from . import kinds, values
+from . import kinds, sharded, values
 from .kinds import Kind
 
 THOROUGH = 2**30  # bytes read in full when an input is first seen; more is sampled
@@ -27,7 +27,7 @@ def digest(value: object, limit: int = QUICK) -> int:
 def byte_count(value: Any) -> int:
     match kinds.kind_of(value):
         case Kind.TENSOR:
-            return int(value.numel() * value.element_size())
+            return int(sharded.local(value).numel() * value.element_size())
         case Kind.ARRAY:
             return int(value.nbytes)
         case Kind.TABLE:
@@ -86,7 +86,7 @@ class _Digest:
         if tensor.is_nested or tensor.is_meta:
             return
         self._feed(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-        tensor = tensor.detach()
+        tensor = sharded.local(tensor).detach()
         if tensor.layout is not torch.strided:
             sparse = tensor.to_sparse().coalesce()
             self._tensor(sparse.indices())

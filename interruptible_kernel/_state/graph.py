@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from . import values
 from .encode import Node
+from .sharded import Box, cut
 
 
 @dataclass
@@ -17,6 +19,14 @@ class Graph:
     nodes: list[Node]
     tensors: list[torch.Tensor]
     blob: bytes
+    shard_names: dict[int, str] = field(default_factory=dict)  # by place in `tensors`, which has only their shapes
+    read_shards: Callable[[str, Box | None], torch.Tensor] | None = None
+
+    def tensor(self, node: Node, box: Box | None = None) -> torch.Tensor:
+        if self.read_shards and node["tensor"] in self.shard_names:
+            return self.read_shards(self.shard_names[node["tensor"]], box)
+        whole = self.tensors[node["tensor"]]
+        return cut(whole, box) if box else whole
 
     def value(self, node: Node) -> Any:
         if node["tag"] not in ("bytes", "text"):

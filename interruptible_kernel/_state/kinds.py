@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from .._owner import is_user_class, is_user_file, is_user_module
-from . import values, views
+from . import sharded, values, views
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 
@@ -175,7 +175,11 @@ def parts(value: Any, kind: Kind) -> dict[Any, Any]:
             own = vars(value)
             # Weights first: a plain attribute may share their memory, as under spectral_norm.
             found = {name: part for group in _MODULE_PARTS for name, part in own[group].items()}
-            found |= {name: part for name, part in own.items() if name not in _MODULE_MACHINERY}
+            found |= {
+                name: part
+                for name, part in own.items()
+                if name not in _MODULE_MACHINERY and not sharded.is_bookkeeping(name)
+            }
             return found | _users_hooks(value)
         case Kind.TENSOR:
             return _users_hooks(value)
@@ -199,7 +203,7 @@ def hooks_of(value: Any) -> list[Any]:
         tables = [value._backward_hooks, value._post_accumulate_grad_hooks]
     else:
         tables = [value._forward_hooks, value._forward_pre_hooks, value._backward_hooks]
-    return [hook for table in tables if table for hook in table.values()]
+    return [hook for table in tables if table for hook in table.values() if not sharded.is_machinery(hook)]
 
 
 def _users_hooks(value: Any) -> dict[str, Any]:
@@ -207,7 +211,7 @@ def _users_hooks(value: Any) -> dict[str, Any]:
     return {
         f"<hook {place}>": hook
         for place, hook in enumerate(hooks_of(value))
-        if kind_of(hook) is Kind.CODE or is_user_class(type(hook))
+        if (kind_of(hook) is Kind.CODE or is_user_class(type(hook)))
     }
 
 
@@ -243,6 +247,12 @@ def set_part(owner: Any, name: Any, value: object) -> None:
         object.__setattr__(owner, name, value)
     else:
         vars(owner)[name] = value
+
+
+def refill(live: Any, items: list[Any]) -> None:
+    base: Any = next(base for base in (list, set, collections.deque) if isinstance(live, base))
+    base.clear(live)
+    (set.update if base is set else base.extend)(live, items)
 
 
 @functools.lru_cache(maxsize=4096)

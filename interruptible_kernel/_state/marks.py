@@ -14,6 +14,7 @@ import collections
 import inspect
 import itertools
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -22,7 +23,7 @@ from typing import Any
 import torch
 
 from .._owner import is_user_class
-from . import fingerprint, kinds, views
+from . import fingerprint, kinds, sharded, views
 from .kinds import SCALARS, Kind
 
 SMALL = 64 * 1024  # bytes; unchanged data up to this size is stored anyway, in case the set-up drew it by chance
@@ -55,6 +56,14 @@ def same(first: object, second: object) -> bool:
     return first is second or repr(first) == repr(second)
 
 
+def reference_to(value: object) -> Callable[[], Any]:
+    """Weak where possible: a loader's workers, say, have to end when the user's last reference does."""
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
+
+
 @dataclass(eq=False)
 class Mark:
     origin: str
@@ -75,6 +84,11 @@ class Mark:
         if self.is_input:
             self.digest = fingerprint.digest(value, fingerprint.THOROUGH)
             self.items = list(value) if isinstance(value, list) else None
+
+    def renew_stamp(self) -> None:
+        """For a copy in another process, whose version counts from the start again."""
+        if self.quick is not None:
+            self.quick = self._quick(self.get() if self.items is None else self.items)
 
     def is_unchanged(self) -> bool:
         """Whether it holds what it held. A long list may have been shuffled: see `order`."""
@@ -120,6 +134,7 @@ class Marks:
         self.excluded = excluded
         self.parameter_shapes: set[tuple[int, ...]] = set()
         self.inherited: dict[int, Mark] = {}  # from an earlier run of this kernel that is being resumed
+        self.shard_names: dict[tuple[Any, ...], str] = {}  # in the checkpoint last captured or restored
         self._by_id: weakref.WeakValueDictionary[int, Mark] = weakref.WeakValueDictionary()
         self._by_origin: weakref.WeakValueDictionary[str, Mark] = weakref.WeakValueDictionary()
         self._generators: weakref.WeakValueDictionary[str, Mark] = weakref.WeakValueDictionary()
@@ -142,6 +157,10 @@ class Marks:
                 del self._by_id[id(mark.get())]
             self._by_origin.pop(mark.origin, None)
             self._generators.pop(mark.origin, None)
+
+    def of_sharded_modules(self) -> list[Mark]:
+        marks = list(self._by_id.values()) if "torch.distributed.fsdp" in sys.modules else []
+        return [mark for mark in marks if mark.kind is Kind.MODULE and sharded.is_taken_over(mark.get())]
 
     def generators(self) -> dict[str, Any]:
         return {f"={origin}": mark.get() for origin, mark in list(self._generators.items()) if mark.get() is not None}
@@ -220,8 +239,10 @@ class Marks:
             if kind is Kind.MODULE:
                 self._note_weights(value)
             children = kinds.parts(value, kind)
-            if kind in (Kind.MODULE, Kind.INSTANCE, Kind.PROTOCOL, Kind.ITERATOR) and is_user_class(type(value)):
-                children["__class__"] = type(value)
+            if kind in (Kind.MODULE, Kind.INSTANCE, Kind.PROTOCOL, Kind.ITERATOR) and is_user_class(
+                cls := sharded.own_class(value)
+            ):
+                children["__class__"] = cls
             for place, (key, part) in enumerate(children.items()):
                 if type(part) not in SCALARS or _is_long_text(part):
                     pending.append((part, path + _step(kind, key, place), in_dataset, depth + 1))
@@ -250,11 +271,7 @@ class Marks:
         return mark
 
     def _mark(self, value: Any, kind: Kind, origin: str, in_dataset: bool, editable: bool) -> Mark:
-        try:
-            get: Callable[[], Any] = weakref.ref(value)
-        except TypeError:
-            get = lambda: value  # noqa: E731
-        mark = Mark(origin, kind, get, editable)
+        mark = Mark(origin, kind, reference_to(value), editable)
         if kind in (Kind.TENSOR, Kind.ARRAY):
             if not self._is_weights(value):
                 rows = value.shape[0] if value.ndim else 0

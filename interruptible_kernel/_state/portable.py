@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from . import kinds, values
+from . import kinds, sharded, values
 from .encode import plain_tensor
 from .graph import Graph, as_table
 from .kinds import SCALARS, Kind
@@ -22,8 +23,10 @@ def state_dicts(variables: Mapping[str, Any], weights: list[torch.Tensor], skipp
     frozen = {value.data_ptr() for value in skipped if isinstance(value, torch.nn.Parameter)}
     for path, value in paths.items():
         if isinstance(value, torch.Tensor):
-            if value.layout is torch.strided and value.data_ptr() in saved:
-                found[path] = plain_tensor(value)
+            if sharded.is_sharded(value) or (
+                value.layout is torch.strided and sharded.local(value).data_ptr() in saved
+            ):
+                found[path] = _plain(value, 0)
             continue
         try:
             state = _state_dict(value)
@@ -37,6 +40,48 @@ def state_dicts(variables: Mapping[str, Any], weights: list[torch.Tensor], skipp
         except Exception:  # the encoder has reported it
             continue
     return found
+
+
+def leaves(state: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """What a state_dict holds, by dotted key. A reference to a sharded tensor counts as one thing."""
+    if isinstance(state, dict | list | tuple) and not _is_reference(state):
+        for key, part in state.items() if isinstance(state, dict) else enumerate(state):
+            yield from leaves(part, f"{path}.{key}")
+    else:
+        yield path, state
+
+
+def has_shards(state: Any) -> bool:
+    return any(_is_reference(part) for _, part in leaves(state, ""))
+
+
+def name_shards(objects: dict[str, Any], saved: Collection[tuple[Any, ...]]) -> dict[tuple[Any, ...], str]:
+    """Put a name in place of each sharded tensor. An object with one that is not saved is left out."""
+    names: dict[tuple[Any, ...], str] = {}
+    for name, state in list(objects.items()) if "torch.distributed.tensor" in sys.modules else ():
+        found = [
+            (path, part, sharded.identity(part[sharded.REFERENCE]))
+            for path, part in leaves(state, name)
+            if _is_reference(part)
+        ]
+        if not all(identity in saved for _, _, identity in found):
+            del objects[name]
+            continue
+        for path, part, identity in found:
+            part[sharded.REFERENCE] = names.setdefault(identity, path)
+    return names
+
+
+def with_shards(state: Any, read: Callable[[str], torch.Tensor]) -> Any:
+    if _is_reference(state):
+        return read(state[sharded.REFERENCE])
+    if isinstance(state, dict):
+        state.update({key: with_shards(part, read) for key, part in state.items()})
+    return type(state)(with_shards(part, read) for part in state) if isinstance(state, list | tuple) else state
+
+
+def _is_reference(part: object) -> bool:
+    return type(part) is dict and sharded.REFERENCE in part
 
 
 def _stateful(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -83,6 +128,8 @@ def _plain(value: Any, depth: int) -> Any:
     if type(value) in SCALARS:
         return value
     kind = kinds.kind_of(value) if depth < 20 else Kind.OPAQUE
+    if kind is Kind.TENSOR and sharded.is_sharded(value):
+        return {sharded.REFERENCE: value}
     if kind is Kind.TENSOR:
         return None if kinds.is_lazy(value) or value.is_meta else plain_tensor(value)
     if kind is Kind.MAPPING:
@@ -121,7 +168,7 @@ class Decoder:
             case Kind.VALUE:
                 return graph.value(node)
             case Kind.TENSOR:
-                return graph.tensors[node["tensor"]]
+                return graph.tensor(node)
             case Kind.ARRAY if "items" not in node:
                 return graph.array(node)
             case Kind.TABLE:

@@ -7,6 +7,7 @@ import ctypes
 import json
 import random
 import sys
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -40,6 +41,13 @@ def wake(states: States) -> None:
     """Start the generators that saved states belong to, where this process has not needed them yet."""
     if "cuda:0" in states and torch.cuda.is_available():
         torch.cuda.init()
+
+
+def branch_off(number: int) -> None:
+    """Give the global generators streams of their own, which follow from their states and the number."""
+    for generator in global_generators().values():
+        seed = zlib.crc32(state_of(generator), number)
+        (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(seed)
 
 
 def state_of(generator: Any) -> bytes:

@@ -11,7 +11,7 @@ import torch
 from .. import _text
 from .._errors import ResumeRefused
 from .._owner import is_user_class
-from . import fingerprint, kinds
+from . import fingerprint, kinds, sharded
 from .encode import Node
 from .graph import Graph
 from .marks import NOT_A_SETTING, Mark, same, setting
@@ -59,7 +59,7 @@ class Report:
                     tensor = graph.tensors[saved_node["tensor"]]
                     if (tensor.shape, tensor.dtype) != (part.shape, part.dtype):
                         self.misfit_tensor(f"{path}.{name}", tensor, part)
-        was, now = node["cls"].rpartition(":")[2].rpartition(".")[2], type(live).__name__
+        was, now = node["cls"].rpartition(":")[2].rpartition(".")[2], sharded.own_class(live).__name__
         if was != now and f"Lazy{was}" != now:
             self.reasons.append(f"`{path}` was a {was} and is now a {now}")
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from . import kinds, randomness, tensors, values, views
+from . import kinds, randomness, sharded, tensors, values, views
 from .encode import Node
 from .graph import Graph, as_table
 from .kinds import Kind
@@ -40,7 +40,7 @@ class Restorer:
         self.keeps_fixtures = False  # small unchanged data stays as it is when the data round it is other data
         self.pending: set[str] = set()  # the statements yet to run again, whose objects need not be made here
         self.strict = False  # an object in the same place has to fit, even if it has another origin
-        self._marks = marks
+        self._marks, self._shards = marks, sharded.ShardPlacer()
         self._origins = {node["origin"] for node in graph.nodes if "origin" in node}
         self._paired: dict[int, Any] = {}
         self._claimed: set[int] = set()
@@ -139,7 +139,10 @@ class Restorer:
     def _tensor(self, index: int, node: Node, live: Any, path: str) -> Any:
         if self._is_kept_fixture(node, live):
             return live
-        saved, is_original = self.graph.tensors[node["tensor"]], self._is_original(node, live) is not None
+        if (spread := self._shards.place(node, self.graph.tensors[node["tensor"]], live)) is not None:
+            return self._sharded(index, node, spread, path)
+        live = MISSING if sharded.is_distributed(live) else live
+        saved, is_original = self.graph.tensor(node), self._is_original(node, live) is not None
         if index not in self._paired and not self.placer.adopt(node, saved, live, is_same_object=is_original):
             is_weights = "parameter" in node or "requires_grad" in node
             if is_original and is_weights and isinstance(live, torch.Tensor):
@@ -151,6 +154,14 @@ class Restorer:
             self._fields(node, live, path)
         grad = self.resolve(node["grad"], MISSING, f"{path}.grad") if "grad" in node else None
         self._writes.append(tensors.writer(node, saved, live, grad))
+        return live
+
+    def _sharded(self, index: int, node: Node, live: Any, path: str) -> Any:
+        self._settle(index, live)
+        if name := self.graph.shard_names.get(node["tensor"]):
+            self._marks.shard_names[sharded.identity(live)] = name
+        grad = self.resolve(node["grad"], MISSING, f"{path}.grad") if "grad" in node else None
+        self._writes.append(sharded.writer(node, functools.partial(self.graph.tensor, node), live, grad))
         return live
 
     def _array(self, index: int, node: Node, live: Any, path: str) -> Any:
@@ -197,7 +208,7 @@ class Restorer:
                 for place, item in enumerate(node["items"])
             ]
         if not issubclass(cls, tuple | frozenset):
-            self._writes.append(lambda: _refill(live, [item for item in items if item is not MISSING]))
+            self._writes.append(lambda: kinds.refill(live, [item for item in items if item is not MISSING]))
             return live
         if fits and len(items) == len(present) and all(a is b for a, b in zip(items, present, strict=True)):
             return live
@@ -284,7 +295,7 @@ class Restorer:
 
     def _fields(self, node: Node, live: Any, path: str) -> None:
         if "class" in node:
-            self.resolve(node["class"], type(live), type(live).__name__)
+            self.resolve(node["class"], cls := sharded.own_class(live), cls.__name__)
         present = kinds.parts(live, Kind(node["kind"]))
         kept = self._kept_settings(node, live, node["fields"], path)
         groups = {name: vars(live)[group] for group in _GROUPS for name in node.get(group, ())}
@@ -399,12 +410,6 @@ def _subclass(name: str, base: type, otherwise: type) -> Any:
 
 def _empty(cls: Any) -> Any:
     return cls.__new__(cls)
-
-
-def _refill(live: Any, items: list[Any]) -> None:
-    base: Any = next(base for base in (list, set, collections.deque) if isinstance(live, base))
-    base.clear(live)
-    (set.update if base is set else base.extend)(live, items)
 
 
 def _setter(owner: Any, name: str, value: object, *, in_group: bool) -> Callable[[], None]:

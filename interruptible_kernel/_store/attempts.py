@@ -2,6 +2,7 @@
 
     <dir>/<notebook>/<name>/attempt-001/attempt.json
                                         step-000120.pt
+                                        step-000120.1f0c9a3e.shards/
                                         metrics.csv
 
 A file is entered in attempt.json before it is written, and only entered files are ever deleted.
@@ -10,8 +11,10 @@ A file is entered in attempt.json before it is written, and only entered files a
 from __future__ import annotations
 
 import contextlib
+import glob
 import json
 import re
+import secrets
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -19,7 +22,7 @@ from pathlib import Path
 
 from .. import _text
 from .._errors import CheckpointError
-from .atomic import partial_path, replacing
+from .atomic import partial_path, replacing, sync_folder
 from .lock import FolderLock
 
 KEPT_ATTEMPTS = 3
@@ -72,20 +75,36 @@ class Attempt:
     def last(self) -> Saved | None:
         return next(reversed(self.checkpoints), None)
 
-    def add(self, step: int, write: Callable[[Path], None], *, finite: bool, finished: bool) -> Path:
-        entry, before = Saved(f"step-{step:06}.pt", step, time.time(), finite, finished), self.entries
+    def new_side_folder(self, step: int) -> Path:
+        """Under a new name, since the checkpoint that it is for may replace one of the same step."""
+        name = _file_name(step)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if all(entry.file != name for entry in self.entries):
+            self._record([*self.entries, Saved(name, step, time.time())])
+        folder = (self.folder / name).with_suffix(f".{secrets.token_hex(4)}.shards")
+        folder.mkdir()
+        return folder
+
+    def add(
+        self, step: int, write: Callable[[Path], None], *, finite: bool, finished: bool, side_folder: Path | None = None
+    ) -> Path:
+        entry, before = Saved(_file_name(step), step, time.time(), finite, finished), self.entries
         others = [old for old in before if old.file != entry.file]
         replaces = any(old.file == entry.file for old in self.checkpoints)
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
             if not replaces:
                 self._record([*others, entry])
+            if side_folder:
+                sync_folder(side_folder)
             write(self.folder / entry.file)
             if replaces:
                 self._record([*others, entry])
         except BaseException:
             self.entries = before
             raise
+        for folder in _side_folders(self.folder / entry.file):
+            _clear(folder, but_for_shards=folder == side_folder)
         return self.folder / entry.file
 
     def prune(self, keep: int) -> list[Path]:
@@ -94,7 +113,10 @@ class Attempt:
         kept = {*sound[-keep:], *[entry for entry in sound if entry.finite][-1:]} if keep else set()
         doomed = [self.folder / entry.file for entry in self.entries if entry not in kept]
         self.entries = [entry for entry in self.entries if entry in kept]
-        return [path for path in doomed if _delete(path)]
+        deleted = [path for path in doomed if _delete(path)]
+        for folder in (folder for path in doomed if not path.exists() for folder in _side_folders(path)):
+            _clear(folder)
+        return deleted
 
     def mark_damaged(self, damaged: Saved) -> None:
         self.entries = [Saved(**{**asdict(e), "damaged": True}) if e == damaged else e for e in self.entries]
@@ -176,6 +198,31 @@ class RunFolder:
             f"Cannot write checkpoints to {_text.path(self.path)}: {error.strerror or error}. "
             "Choose another folder with `--dir PATH`."
         )
+
+
+def part_path(side_folder: Path, rank: int) -> Path:
+    return side_folder / f"rank-{rank}.part"
+
+
+def size_of(checkpoint: Path) -> int:
+    files = [checkpoint, *(path for folder in _side_folders(checkpoint) for path in folder.iterdir())]
+    return sum(path.stat().st_size for path in files)
+
+
+def _file_name(step: int) -> str:
+    return f"step-{step:06}.pt"
+
+
+def _side_folders(checkpoint: Path) -> list[Path]:
+    return list(checkpoint.parent.glob(f"{glob.escape(checkpoint.stem)}.{'[0-9a-f]' * 8}.shards"))
+
+
+def _clear(side_folder: Path, *, but_for_shards: bool = False) -> None:
+    for pattern in ("rank-*.part", ".rank-*.partial", *([] if but_for_shards else ["__*.distcp", ".metadata*"])):
+        for path in side_folder.glob(pattern):
+            _delete(path)
+    with contextlib.suppress(OSError):
+        side_folder.rmdir()
 
 
 def _delete(path: Path) -> bool:

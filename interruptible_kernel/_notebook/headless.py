@@ -1,0 +1,148 @@
+"""Runs a notebook with no browser: alone, or as one rank of torchrun."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shlex
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+from .._errors import BadInput, Interrupted, TrainingError
+from .._run import registry
+from .._run.cell import Cell
+from .._run.control import Control
+from .._run.options import Options
+from .._run.registry import Run
+from .._run.status import State
+from .._run.team import Team
+from . import extension, ipynb
+from .notebook import Notebook
+from .plain_shell import PlainShell
+
+FINISHED, FAILED, REFUSED, STOPPED = 0, 1, 2, 75  # the last is EX_TEMPFAIL: try again later
+
+
+def run(path: Path, *, resume: bool) -> int:
+    try:
+        cells = ipynb.code_cells(path)
+    except BadInput as error:
+        print(error, file=sys.stderr)
+        return REFUSED
+    command, path = f"{shlex.quote(str(path))} --resume", path.absolute()
+    os.chdir(path.parent)  # as a kernel starts
+    sys.argv, sys.path[0] = sys.argv[:1], str(path.parent)
+    sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
+    shell = PlainShell.start()
+    shell.user_ns["__session__"] = str(path)
+    notebook = extension.load(shell, lambda undo: Headless(shell, undo, command, resume))
+    assert isinstance(notebook, Headless)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, notebook.terminate)
+    try:
+        return _run_cells(shell, notebook, cells)
+    finally:
+        _end_workers()
+
+
+def _run_cells(shell: Any, notebook: Headless, cells: dict[int, str]) -> int:
+    for number, source in cells.items():
+        result = shell.run_cell(source, store_history=True)
+        error = result.error_before_exec or result.error_in_exec
+        if isinstance(error, Interrupted) or (notebook.is_terminated and error is None):
+            return STOPPED
+        if isinstance(error, SystemExit):
+            return error.code if isinstance(error.code, int) else FAILED * (error.code is not None)
+        if error:
+            print(f"Cell {number} failed, so the cells after it were not run.", file=sys.stderr)
+            return FAILED
+    return FINISHED
+
+
+def _end_workers() -> None:
+    if "torch" in sys.modules:
+        from .._process.child import end_workers
+
+        end_workers()
+
+
+class Headless(Notebook):
+    def __init__(self, shell: Any, undo: contextlib.ExitStack, arguments: str, resumes: bool) -> None:
+        super().__init__(shell, undo)
+        self.is_terminated = False
+        self._resumes, self._process = resumes, os.getpid()
+        self._is_a_rank = "TORCHELASTIC_RUN_ID" in os.environ or int(os.environ.get("WORLD_SIZE", "1")) > 1
+        self._command = f"{'torchrun ...' if self._is_a_rank else 'python'} -m interruptible_kernel {arguments}"
+        self._earlier: dict[Path, Control] = {}
+
+    def terminate(self, number: int, frame: object) -> None:
+        if os.getpid() != self._process:
+            return
+        self.is_terminated = True
+        control = live._control if (live := registry.live()) else None
+        if control and (control.has_work_to_keep() or control.options.is_apart):
+            control.stop()
+            return
+        if control:
+            control.leave(0)
+        os.write(2, f"{signal.Signals(number).name} came while nothing was training.\n".encode())
+        _end_workers()
+        os._exit(STOPPED)
+
+    def start(self, cell: Cell, options: Options, *, continues: bool = False) -> Run:
+        options = dataclasses.replace(options, command=self._command)
+        if self._is_a_rank:  # torchrun has started the processes, and restarts them
+            options = dataclasses.replace(options, isolate=False, ranks=0, retries=0)
+        if options.run_folder in self._earlier and not continues and not options.resume:
+            self._object_to_a_namesake(options)
+        run = super().start(
+            cell, self._resuming(options) if self._resumes and not continues else options, continues=continues
+        )
+        self._earlier = {**self._earlier, options.run_folder: run._control}
+        return run
+
+    def wait(self, run: Run, *, is_guest: bool = False) -> object:
+        control = run._control
+        with self._presenter(run).claimed(is_waiting=True) as presenter:
+            while not control.wait_for(lambda: control.state is not State.running and not control.wanted, 0.1):
+                self._answer_questions()
+            presenter.refresh()
+            summary = presenter.take_summary()
+            if control.state is State.paused and control.save_error:
+                control.force()
+                raise TrainingError(summary)
+        return self._outcome(control, summary, was_interrupted=False)
+
+    def goes_on_in_the_background(self) -> bool:
+        return False
+
+    def _team(self) -> Team:
+        if not self._is_a_rank:
+            return Team()
+        from .._process.group import Group
+
+        return Group()
+
+    def _object_to_a_namesake(self, options: Options) -> None:
+        text = f"Two `%%train` cells of this notebook share the name `{options.name}`"
+        advice = "Give each a name of its own, as in `%%train warmup`."
+        if self._resumes:
+            raise BadInput(f"{text}, so `--resume` cannot tell whose checkpoint is whose. {advice}")
+        print(f"{text}, so `--resume` will not be able to continue it. {advice}", file=sys.stderr)
+
+    def _resuming(self, options: Options) -> Options:
+        from .._store.attempts import RunFolder
+
+        attempt = next((one for one in reversed(RunFolder(options.run_folder).attempts()) if one.last), None)
+        if attempt is None or attempt.last is None:
+            return dataclasses.replace(options, resume=True)
+        before = next(reversed(self._earlier.values()), None)
+        if before and before.checkpoint and attempt.last.time < before.checkpoint.time:
+            print(f"The checkpoints of `{options.name}` are older than the result of `{before.options.name}` above it.")
+            return options
+        source = options.source
+        is_further = source and source.parent != attempt.folder != source and attempt.started > source.stat().st_mtime
+        return dataclasses.replace(options, resume=True, source=None if is_further else source)

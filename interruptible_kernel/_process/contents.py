@@ -1,0 +1,164 @@
+"""What an object holds, how that has changed since it was stamped, and how to make the same change to its twin."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import operator
+import types
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from .._owner import is_user_class
+from .._state import fingerprint, kinds, randomness, sharded
+from .._state.kinds import SCALARS, Kind
+from .._state.marks import Marks, is_bulk
+
+_KEYED = (Kind.MAPPING, Kind.MODULE, Kind.INSTANCE, Kind.PROTOCOL, Kind.CODE, Kind.ITERATOR)
+_ABSENT: Any = object()
+
+
+def walk(names: Iterable[str], namespace: dict[str, Any]) -> dict[str, Any]:
+    """Each object under those variables, and under the ones that their functions use, by its shortest path."""
+    pending = collections.deque((name, namespace[name]) for name in sorted(names) if name in namespace)
+    found, met, globals_of = {}, set(), Marks(namespace).globals_of
+    while pending:
+        path, value = pending.popleft()
+        kind = kinds.kind_of(value)
+        if kind in (Kind.SCALAR, Kind.VALUE) or id(value) in met or value is namespace:
+            continue
+        met.add(id(value))
+        found[path] = value
+        if kind is Kind.WRAPPER:
+            pending.appendleft((f"{path}.", kinds.unwrapped(value)))
+        elif not is_bulk(value, kind):
+            children = _parts(value, kind) | kinds.parts(value, kind) if kind in _KEYED else kinds.parts(value, kind)
+            if is_user_class(cls := sharded.own_class(value)):
+                children["__class__"] = cls
+            for place, (key, part) in enumerate(children.items()):
+                if type(part) not in SCALARS:
+                    pending.append((f"{path}/{key if type(key) in SCALARS else place!r}", part))
+            pending += [(name, namespace[name]) for name in sorted(globals_of(value) if kind is Kind.CODE else ())]
+    return found
+
+
+def is_sealed(value: object) -> bool:
+    """Whether it can change, and yet cannot be changed from outside."""
+    kind = kinds.kind_of(value)
+    return kind in (Kind.OPAQUE, Kind.IGNORED) or (kind is Kind.ITERATOR and not is_user_class(type(value)))
+
+
+def stamp(value: Any) -> Any:
+    kind = kinds.kind_of(value)
+    if kind is Kind.TENSOR:
+        if kinds.is_lazy(value):
+            return None
+        version = 0 if value.is_inference() else value._version
+        return version, value.device, value.requires_grad, fingerprint.digest(value)
+    if kind in (Kind.ARRAY, Kind.TABLE):
+        return fingerprint.digest(value)
+    if kind is Kind.RANDOM:
+        return randomness.state_of(value)
+    if kind is Kind.OPAQUE:
+        return fingerprint.pickled_digest(value)
+    if kind is Kind.SEQUENCE or kind in _KEYED:
+        held = list(value) if kind is Kind.SEQUENCE else _parts(value, kind)
+        return held, fingerprint.digest(value) if is_bulk(value, kind) else 0
+    return None
+
+
+def change(value: Any, before: Any, resent: Collection[int] = ()) -> Any:
+    """None for no change. With no stamp, all that it holds. A part whose id is in `resent` counts as new."""
+    kind = kinds.kind_of(value)
+    if is_sealed(value) or isinstance(value, tuple | frozenset) or (now := stamp(value)) is None:
+        return None
+    if kind is Kind.TENSOR:
+        return None if now == before else (value.detach(), value.requires_grad, value.grad if value.is_leaf else None)
+    if kind in (Kind.ARRAY, Kind.TABLE, Kind.RANDOM):
+        return None if now == before else now if kind is Kind.RANDOM else value.copy()
+
+    def is_same(old: object, new: object) -> bool:
+        return id(new) not in resent and (
+            old is new or (type(old) is type(new) and type(new) in SCALARS and old == new)
+        )
+
+    new, old = now[0], before[0] if before and before[1] == now[1] else None
+    if kind is Kind.SEQUENCE:
+        return None if old is not None and len(old) == len(new) and all(map(is_same, old, new)) else new
+    if old is None or (kind is Kind.MAPPING and (len(new) < len(old) or not all(map(is_same, old, new)))):
+        return new, None
+    news = {key: part for key, part in new.items() if not is_same(old.get(key, _ABSENT), part)}
+    return (news, gone) if (gone := [key for key in old if key not in new]) or news else None
+
+
+def apply(value: Any, changed: Any, is_missing: Any) -> None:
+    """A part that `is_missing` leaves the twin's own in its place."""
+    kind = kinds.kind_of(value)
+    if kind is Kind.TENSOR:
+        _apply_to_tensor(value, *changed) if not is_missing(changed[0]) else None
+    elif kind is Kind.ARRAY:
+        value.shape = changed.shape
+        value[...] = changed
+    elif kind is Kind.TABLE:
+        value.__init__(changed)
+    elif kind is Kind.RANDOM:
+        randomness.set_state(value, changed)
+    elif kind is Kind.SEQUENCE:
+        kinds.refill(value, changed)
+    else:
+        _apply_by_key(value, kind, changed[0], changed[1], is_missing)
+
+
+def attributes_of_module(module: torch.nn.Module, *, alone: bool = False) -> dict[str, Any]:
+    """Without FSDP2's own. `alone` is for a module that travels without a twin, and so takes its hooks along."""
+    found = {name: part for name, part in vars(module).items() if not sharded.is_bookkeeping(name)}
+    for name in ("_forward_hooks", "_forward_pre_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks") * alone:
+        found[name] = collections.OrderedDict(_parts(found[name], Kind.MAPPING))
+    return found
+
+
+def _parts(value: Any, kind: Kind) -> dict[Any, Any]:
+    if kind is Kind.MODULE:
+        return attributes_of_module(value)
+    if kind is Kind.MAPPING:
+        items = (
+            collections.OrderedDict.items(value) if isinstance(value, collections.OrderedDict) else dict.items(value)
+        )
+        return {key: part for key, part in items if not (type(key) is int and sharded.is_machinery(part))}
+    found: Mapping[str, Any] = kinds.attributes(value) if kind is Kind.PROTOCOL else kinds.parts(value, kind)
+    is_assignable = not isinstance(value, types.MethodType | functools.partial)
+    return {name: part for name, part in found.items() if is_assignable and not str(name).startswith("<")}
+
+
+def _apply_by_key(value: Any, kind: Kind, news: dict[Any, Any], gone: list[Any] | None, is_missing: Any) -> None:
+    if kind is Kind.MAPPING:
+        base: Any = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+        news = {key: dict.get(value, key, part) if is_missing(part) else part for key, part in news.items()}
+        if gone is None:
+            base.clear(value)
+    for key, part in news.items():
+        if kind is Kind.MAPPING or not is_missing(part):
+            kinds.set_part(value, key, part)
+    for key in gone or ():
+        with contextlib.suppress(KeyError, TypeError):
+            operator.delitem(vars(value), key)
+
+
+def _apply_to_tensor(tensor: Any, data: torch.Tensor, learns: bool, grad: object) -> None:
+    if kinds.is_lazy(tensor):
+        tensor.materialize(data.shape)
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        if sharded.is_sharded(tensor):
+            sharded.local(tensor).copy_(sharded.cut(data, sharded.box(tensor)))
+            return
+        fits = (tensor.shape, tensor.dtype, tensor.device) == (data.shape, data.dtype, data.device)
+        if fits and not (tensor.layout is torch.strided and 0 in tensor.stride()):
+            tensor.copy_(data)
+        else:
+            tensor.data = data
+    if tensor.is_leaf and not tensor.is_inference():
+        tensor.requires_grad_(learns)
+        tensor.grad = grad if torch.is_tensor(grad) else None

@@ -1,0 +1,155 @@
+"""What a training process needs from the notebook, and what cannot cross to it.
+
+A fork has it all already, except other threads and processes. A spawned process gets it pickled.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dataclasses
+import linecache
+import pickle
+import re
+import threading
+from collections.abc import Collection
+from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import torch
+
+from .. import _text
+from .._errors import BadInput
+from .._health import stacks
+from .._run import loaders
+from .._run.baseline import Leftovers
+from .._state import kinds, randomness
+from .._state.kinds import Kind
+from .._state.marks import Mark, reference_to
+from . import contents
+from .mirror import CHANGES, TABLE, apply_parts
+from .parcel import Packing, Parcel, unpack
+
+_SAFE_TO_FORK = ("IPython", "ipykernel", "ipywidgets", "interruptible_kernel", "logging", "matplotlib", "tqdm", "zmq")
+_kept_alive: list[object] = []
+
+
+@dataclass
+class Luggage:
+    names: frozenset[str]
+    shared: dict[int, Any]  # by token
+    earlier: Leftovers | None
+    had_workers: list[Any] = dataclasses.field(default_factory=list)  # loaders with persistent ones
+
+    def settle_in(self) -> None:
+        """Start workers of this process's own, since a loader's first pass draws more from chance than the others."""
+        for loader in self.had_workers:
+            _kept_alive.append(loaders.persistent_iterator(loader))  # its end would end the notebook's workers
+            generators = randomness.global_generators() | ({"own": loader.generator} if loader.generator else {})
+            states, loader._iterator = randomness.capture(generators), None
+            iter(loader)
+            randomness.restore(states, generators)
+
+
+def named_in_text(tree: ast.Module) -> set[str]:
+    """As in `!echo {path}`, `%time f(x)` and `eval("x")`."""
+    texts = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    return {word for text in texts for word in re.findall(r"[^\W\d]\w*", text)}
+
+
+def checked_for_a_fork(luggage: Luggage, namespace: dict[str, Any]) -> Luggage:
+    luggage.had_workers = _with_workers(luggage)
+    problems = []
+    for path, value in contents.walk(luggage.names, namespace).items():
+        if kinds.kind_of(value) is Kind.FILE:
+            with contextlib.suppress(OSError, ValueError):
+                value.flush()  # or both processes would write what is in its buffer
+        elif what := _helper_of(value, 5) if contents.is_sealed(value) else "":
+            problems.append(f"`{path.partition('/')[0]}` relies on a {what} of the kernel ({type(value).__name__})")
+    _refuse(problems)
+    return luggage
+
+
+def pack(luggage: Luggage, namespace: dict[str, Any], needed: Collection[str], provided: dict[str, Any]) -> Parcel:
+    luggage.had_workers = _with_workers(luggage)
+    earlier = luggage.earlier
+    packing = Packing(
+        namespace,
+        watched={id(one) for one in luggage.shared.values()},
+        follows_globals=lambda name: provided.get(name) is not namespace[name],
+    )
+    # The other process imports the user's modules afresh, so it needs what has been set on them since.
+    modules = [one for one in luggage.shared.values() if type(one).__name__ == "module"]
+    changes = [(module, changed) for module in modules if (changed := contents.change(module, None))]
+
+    def last() -> dict[str, Any]:
+        shared = {token: one for token, one in luggage.shared.items() if id(one) in packing.met}
+        marks = [_travelling(mark) for mark in earlier.marks if id(mark.get()) in packing.met] if earlier else []
+        rest = earlier and (earlier.initial, earlier.left, marks)
+        return {TABLE: (luggage.names, shared, rest, luggage.had_workers, stacks.cell_sources())}
+
+    try:
+        parcel = packing.pack({name: namespace[name] for name in sorted(luggage.names)} | {CHANGES: changes}, last)
+    except pickle.PicklingError as error:
+        _refuse([str(error)])
+    only_mentioned = luggage.names - {*needed}
+    left = {name: classes for name, classes in parcel.left.items() if name not in (CHANGES, TABLE, *only_mentioned)}
+    _refuse([f"`{name}` cannot be pickled ({', '.join(classes)})" for name, classes in left.items()])
+    return parcel
+
+
+def open_in(parcel: Parcel, namespace: dict[str, Any]) -> Luggage:
+    parts: dict[str, Any] = {}
+    try:
+        for name, value in unpack(parcel, namespace, lambda token: None):
+            parts[name] = value
+            apply_parts({CHANGES: [], name: value}, namespace)  # at once: unpickling the next may run the user's code
+    except pickle.UnpicklingError as error:
+        _refuse([str(error)])
+    names, shared, rest, had_workers, sources = parts[TABLE]
+    linecache.cache.update({file: (sum(map(len, lines)), None, lines, file) for file, lines in sources.items()})
+    earlier = rest and Leftovers([_arrived(*mark) for mark in rest[2]], rest[0], rest[1], {})
+    return Luggage(names, shared, earlier, had_workers)
+
+
+def _travelling(mark: Mark) -> tuple[dict[str, Any], object, bool]:
+    fields = {name: part for name, part in vars(mark).items() if name not in ("get", "sources")}
+    return fields, mark.get(), mark.is_unchanged()
+
+
+def _arrived(fields: dict[str, Any], value: object, is_unchanged: bool) -> Mark:
+    mark = Mark(get=reference_to(value), **fields)
+    if is_unchanged:
+        mark.renew_stamp()
+    return mark
+
+
+def _with_workers(luggage: Luggage) -> list[Any]:
+    found = (one for one in luggage.shared.values() if isinstance(one, torch.utils.data.DataLoader))
+    return [loader for loader in found if loaders.persistent_iterator(loader) is not None]
+
+
+def _helper_of(value: Any, depth: int) -> str:
+    """A thread or process that works for the object, as one does for a SummaryWriter."""
+    if isinstance(value, threading.Thread | BaseProcess):
+        with contextlib.suppress(AssertionError, ValueError):
+            return ("thread" if isinstance(value, threading.Thread) else "worker process") * value.is_alive()
+    kind = kinds.kind_of(value)
+    if not depth or kind in (Kind.CODE, Kind.SCALAR) or str(type(value).__module__).startswith(_SAFE_TO_FORK):
+        return ""
+    if kind in (Kind.SEQUENCE, Kind.MAPPING):
+        parts = list(kinds.parts(value, kind).values()) if len(value) < 100 else []
+    else:
+        parts = list(kinds.attributes(value).values())
+        if kind is Kind.ITERATOR and not parts:
+            parts = [part for part in loaders.referents(value) if not isinstance(part, dict)]
+    return next(filter(None, (_helper_of(part, depth - 1) for part in parts)), "")
+
+
+def _refuse(problems: list[str]) -> None:
+    if problems:
+        raise BadInput(
+            f"The cell needs what cannot cross to another process:{_text.bullets(problems)}\n"
+            "Move the lines that make it into this cell, above the loop. Nothing was run."
+        )
