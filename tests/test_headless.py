@@ -13,9 +13,8 @@ import test_ranks as ranks
 from kernel import PATIENCE, SETUP, TICK, loop, started, wait_until
 from lab import PRELUDE, Case, undisturbed
 
-from interruptible_kernel._notebook.ipynb import code_cells
-
 import interruptible_kernel as ik
+from interruptible_kernel._notebook.ipynb import code_cells
 
 COMMAND = [sys.executable, "-m", "interruptible_kernel"]
 START = [PRELUDE, TICK, "%load_ext interruptible_kernel"]

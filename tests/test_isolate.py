@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 from kernel import SETUP, Kernel, loop, wait_until
-from lab import Case, read_cases, undisturbed
+from lab import PRELUDE, Case, read_cases, undisturbed
 
 import interruptible_kernel as ik
 
@@ -32,7 +32,7 @@ def children(kernel):
     return [one for one in found if one.pid not in kernel.older_children and "tracker" not in str(one.cmdline())]
 
 
-@pytest.mark.parametrize("case", read_cases(), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", list(read_cases()), ids=lambda case: case.name)
 def test_each_shape_of_loop_is_exact_across_a_pause_and_a_stop(case, kernel, tmp_path):
     result, total = undisturbed(case, tmp_path / "plain")
     plan = f"""
@@ -42,7 +42,7 @@ def tick():
     run = __import__("interruptible_kernel").get()
     {{{total // 3}: run.pause, {2 * total // 3}: run.stop}}.get(os.path.getsize("ticks"), int)()
 """
-    kernel.must(plan + case.setup)
+    kernel.must(PRELUDE + plan + case.setup)
     kernel.must(f"%%train --isolate --background\n{case.cell}")
     said = ""
     while kernel.value("str(ik.get().wait())") != "finished":

@@ -20,6 +20,7 @@ from .link import Link
 from .luggage import Luggage
 from .outlet import Surroundings
 from .relay import Relay
+from .settings import Settings
 
 _TIME_TO_CHECKPOINT = 120.0  # seconds, once the kernel is gone
 
@@ -29,7 +30,7 @@ class Job:
     cell: Cell
     options: Options
     history: list[str]
-    settings: bytes
+    settings: Settings
     surroundings: Surroundings
     luggage: Luggage | None  # for a fork; a spawned process is sent a parcel
     kernel: int

@@ -18,6 +18,7 @@ from .._state.kinds import SCALARS, Kind
 from .._state.marks import Marks, is_bulk
 
 _KEYED = (Kind.MAPPING, Kind.MODULE, Kind.INSTANCE, Kind.PROTOCOL, Kind.CODE, Kind.ITERATOR)
+_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _ABSENT: Any = object()
 
 
@@ -36,6 +37,7 @@ def walk(names: Iterable[str], namespace: dict[str, Any]) -> dict[str, Any]:
             pending.appendleft((f"{path}.", kinds.unwrapped(value)))
         elif not is_bulk(value, kind):
             children = _parts(value, kind) | kinds.parts(value, kind) if kind in _KEYED else kinds.parts(value, kind)
+            children |= hook_tables(value) if kind is Kind.TENSOR else {}
             if is_user_class(cls := sharded.own_class(value)):
                 children["__class__"] = cls
             for place, (key, part) in enumerate(children.items()):
@@ -76,7 +78,8 @@ def change(value: Any, before: Any, resent: Collection[int] = ()) -> Any:
     if is_sealed(value) or isinstance(value, tuple | frozenset) or (now := stamp(value)) is None:
         return None
     if kind is Kind.TENSOR:
-        return None if now == before else (value.detach(), value.requires_grad, value.grad if value.is_leaf else None)
+        grad = value.grad if value.is_leaf else None
+        return None if now == before else (value.detach(), value.requires_grad, grad, hook_tables(value))
     if kind in (Kind.ARRAY, Kind.TABLE, Kind.RANDOM):
         return None if now == before else now if kind is Kind.RANDOM else value.copy()
 
@@ -110,6 +113,18 @@ def apply(value: Any, changed: Any, is_missing: Any) -> None:
         kinds.refill(value, changed)
     else:
         _apply_by_key(value, kind, changed[0], changed[1], is_missing)
+
+
+def hook_tables(tensor: torch.Tensor) -> dict[str, Any]:
+    """The tables themselves, since a hook's handle refers to its table."""
+    return {name: table for name in _HOOK_TABLES if (table := getattr(tensor, name)) is not None}
+
+
+def set_gradient_and_hooks(tensor: torch.Tensor, grad: object, hooks: dict[str, Any]) -> None:
+    tensor.grad = grad if isinstance(grad, torch.Tensor) else None
+    for name, table in hooks.items():
+        if getattr(tensor, name) is None and tensor.requires_grad:
+            setattr(tensor, name, table)
 
 
 def attributes_of_module(module: torch.nn.Module, *, alone: bool = False) -> dict[str, Any]:
@@ -147,7 +162,7 @@ def _apply_by_key(value: Any, kind: Kind, news: dict[Any, Any], gone: list[Any] 
             operator.delitem(vars(value), key)
 
 
-def _apply_to_tensor(tensor: Any, data: torch.Tensor, learns: bool, grad: object) -> None:
+def _apply_to_tensor(tensor: Any, data: torch.Tensor, learns: bool, grad: object, hooks: dict[str, Any]) -> None:
     if kinds.is_lazy(tensor):
         tensor.materialize(data.shape)
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
@@ -161,4 +176,4 @@ def _apply_to_tensor(tensor: Any, data: torch.Tensor, learns: bool, grad: object
             tensor.data = data
     if tensor.is_leaf and not tensor.is_inference():
         tensor.requires_grad_(learns)
-        tensor.grad = grad if torch.is_tensor(grad) else None
+        set_gradient_and_hooks(tensor, grad, hooks)

@@ -12,8 +12,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-import cloudpickle
-
 from .. import _text
 from .._run.advice import last_checkpoint
 from .._run.baseline import Leftovers
@@ -23,7 +21,6 @@ from .._run.metrics import read_table
 from .._run.options import Options
 from .._run.saver import acquire
 from .._run.status import Notice, State
-from . import settings
 from .child import Job
 from .crew import Crew, choose_start_method
 from .failures import Failure
@@ -33,6 +30,7 @@ from .mirror import Results
 from .outlet import Surroundings
 from .relay import Outcome, Report
 from .retries import Retries
+from .settings import Settings
 
 _LOOK_EVERY = 0.05  # seconds
 _DEATH_SHOWS_WITHIN = 0.5  # a rank's death makes the others fail, and they may be heard first
@@ -59,7 +57,7 @@ class Isolated(Control):
         self._home = Home(cell, options, host.namespace, earlier if options.resume or options.source else None)
         self._method = choose_start_method(options.start_method)
         self._luggage: Any = self._home.depart(self._method, surroundings.provided())
-        self._settings = cloudpickle.dumps(settings.capture(options.ranks, is_spawned=self._method != "fork"))
+        self._settings = Settings(options.ranks)
         self._retries = Retries(self)
         self._crew: Crew | None = None
         self._requests: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copyreg
 import ctypes
 import functools
+import marshal
 import mmap
 import pickle
 import sys
@@ -49,6 +50,8 @@ class Reducers:
             state = {name: getattr(value, name) for name in _FUNCTION_STATE} | vars(value)
             arguments = value.__code__, self._namespace, value.__name__, None, value.__closure__
             return _function, arguments, state, None, None, _set_attributes
+        if cls is types.CodeType:
+            return marshal.loads, (marshal.dumps(value),)  # with its file's name, by which its loops are found
         if cls is types.CellType:
             try:  # filled afterwards, since it may hold its own function
                 return _cell, (), {"cell_contents": value.cell_contents}, None, None, _set_attributes
@@ -77,9 +80,8 @@ class Reducers:
 
     def tensor(self, tensor: torch.Tensor, data: object) -> Any:
         learns, is_parameter = tensor.requires_grad and tensor.is_leaf, isinstance(tensor, torch.nn.Parameter)
-        hooks = [list((table or {}).values()) for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)]
         attributes = {} if sharded.is_distributed(tensor) else dict(vars(tensor))
-        state = (tensor.grad, hooks, attributes) if learns else (None, ([], []), attributes)
+        state = (tensor.grad, contents.hook_tables(tensor), attributes) if learns else (None, {}, attributes)
         return _tensor, (data, is_parameter, learns), state, None, None, _set_tensor_state
 
     def _plain_tensor(self, tensor: torch.Tensor) -> Any:
@@ -124,13 +126,9 @@ def _tensor(data: Any, is_parameter: bool, learns: bool) -> torch.Tensor:
     return torch.nn.Parameter(data, learns) if is_parameter else data.requires_grad_(learns)
 
 
-def _set_tensor_state(tensor: Any, state: tuple[Any, ...]) -> None:
+def _set_tensor_state(tensor: torch.Tensor, state: tuple[Any, ...]) -> None:
     grad, hooks, attributes = state
-    if torch.is_tensor(grad):
-        tensor.grad = grad
-    for register, table in zip((tensor.register_hook, tensor.register_post_accumulate_grad_hook), hooks, strict=True):
-        for hook in filter(callable, table):
-            register(hook)
+    contents.set_gradient_and_hooks(tensor, grad, hooks)
     vars(tensor).update(attributes)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,7 +95,7 @@ class Relay:
             message = self._link.receive()
             assert message
             own = luggage.open_in(message[1], namespace)
-        pickle.loads(job.settings)()
+        job.settings.apply(is_spawned=job.luggage is None)
         own.settle_in()
         describe_objects()
         team = Group() if job.options.ranks else Team()
@@ -108,6 +107,7 @@ class Relay:
         session.on_notice = self._pass_on
         session.on_change.append(lambda: setattr(self, "_has_news", True))
         registry.add(session, lambda: None, continues=True)
+        self._send_status(session, session.activity)
         session.start()
         return session
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import logging
 import multiprocessing
 import operator
-import sys
 import warnings
 from collections.abc import Callable
 
@@ -21,48 +21,58 @@ _BACKEND_FLAGS = """cudnn.benchmark cudnn.deterministic cudnn.enabled cudnn.allo
     cuda.matmul.allow_fp16_reduced_precision_reduction cuda.matmul.allow_bf16_reduced_precision_reduction""".split()  # noqa: SIM905
 
 
-def capture(ranks: int, *, is_spawned: bool) -> Callable[[], None]:
-    """The result is for cloudpickle, and for the thread that is to start the run."""
-    of_the_thread, threads = torch_settings(), torch.get_num_threads()
-    threads = max(1, min(threads, int(resources.cores() // ranks))) if ranks else threads
-    states, seed = randomness.capture(randomness.global_generators()), torch.initial_seed()
-    calls: list[Callable[[], object]] = [
-        functools.partial(torch.set_default_dtype, torch.get_default_dtype()),
-        functools.partial(torch.autograd.set_detect_anomaly, torch.is_anomaly_enabled()),
-        functools.partial(multiprocessing.set_start_method, multiprocessing.get_start_method(allow_none=True), True),
-        functools.partial(torch.multiprocessing.set_sharing_strategy, torch.multiprocessing.get_sharing_strategy()),
-    ]
-    if torch.are_deterministic_algorithms_enabled():
-        only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
-        calls.append(functools.partial(torch.use_deterministic_algorithms, True, warn_only=only_warns))
+class Settings:
+    def __init__(self, ranks: int) -> None:
+        self._of_the_thread, self._threads = torch_settings(), torch.get_num_threads()
+        if ranks:
+            self._threads = max(1, min(self._threads, int(resources.cores() // ranks)))
+        self._random, self._seed = randomness.capture(randomness.global_generators()), torch.initial_seed()
+        self._start_method = multiprocessing.get_start_method(allow_none=True)
+        self._calls: list[Callable[[], object]] = [
+            functools.partial(torch.set_default_dtype, torch.get_default_dtype()),
+            functools.partial(torch.autograd.set_detect_anomaly, torch.is_anomaly_enabled()),
+            functools.partial(torch.multiprocessing.set_sharing_strategy, torch.multiprocessing.get_sharing_strategy()),
+        ]
+        if torch.are_deterministic_algorithms_enabled():
+            only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
+            self._calls.append(functools.partial(torch.use_deterministic_algorithms, True, warn_only=only_warns))
+        with contextlib.suppress(RuntimeError):  # torch refuses to answer once its two ways of setting this are mixed
+            if (precision := torch.get_float32_matmul_precision()) != "highest":
+                self._calls.append(functools.partial(torch.set_float32_matmul_precision, precision))
+        self._flags, self._hooks_made = _backend_flags(), torch.utils.hooks.RemovableHandle.next_id
+        root = logging.getLogger()
+        self._log_level = root.level
+        self._log_format = next((handler.formatter._fmt for handler in root.handlers if handler.formatter), None)
+        self._filters = [one for one in warnings.filters if one[2].__module__ == "builtins"]
+
+    def apply(self, *, is_spawned: bool) -> None:
+        """In the thread that is to start the run."""
+        if is_spawned:
+            self._apply_to_a_new_process()
+        multiprocessing.set_start_method(self._start_method, force=True)
+        self._of_the_thread()
+        torch.set_num_threads(self._threads)
+        randomness.wake(self._random)
+        randomness.restore(self._random, randomness.global_generators())  # a fork reseeds Python's
+
+    def _apply_to_a_new_process(self) -> None:
+        for call in self._calls:
+            call()
+        for name, value in self._flags.items() - _backend_flags().items():
+            owner, _, last = name.rpartition(".")
+            setattr(operator.attrgetter(owner)(torch.backends), last, value)
+        if self._log_format:
+            logging.basicConfig(level=self._log_level, format=self._log_format)
+        warnings.filters[:0] = [one for one in self._filters if one not in warnings.filters]  # type: ignore[index]
+        if "numpy" in self._random:
+            importlib.import_module("numpy")
+        torch.utils.hooks.RemovableHandle.next_id += self._hooks_made  # or a new hook could take an old one's place
+        torch.cuda.manual_seed_all(self._seed)  # takes effect if CUDA starts
+
+
+def _backend_flags() -> dict[str, object]:
     flags = {}
-    with contextlib.suppress(RuntimeError):  # torch refuses to answer once its two ways of setting this are mixed
-        calls.append(functools.partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()))
     for name in _BACKEND_FLAGS:
         with contextlib.suppress(AttributeError, RuntimeError):
             flags[name] = operator.attrgetter(name)(torch.backends)
-    root = logging.getLogger()
-    log_format = next((handler.formatter._fmt for handler in root.handlers if handler.formatter), None)
-    level, filters = root.level, [one for one in warnings.filters if one[2].__module__ == "builtins"]
-    has_numpy_random = "numpy" in states
-
-    def apply() -> None:
-        for call in calls:
-            call()
-        for name, value in flags.items():
-            owner, _, last = name.rpartition(".")
-            if operator.attrgetter(name)(torch.backends) != value:
-                setattr(operator.attrgetter(owner)(torch.backends), last, value)
-        if log_format:
-            logging.basicConfig(level=level, format=log_format)
-        warnings.filters[:0] = [one for one in filters if one not in warnings.filters]  # type: ignore[index]
-        of_the_thread()
-        torch.set_num_threads(threads)
-        if has_numpy_random and "numpy" not in sys.modules:
-            __import__("numpy")
-        if is_spawned:
-            torch.cuda.manual_seed_all(seed)  # takes effect if CUDA starts
-        randomness.wake(states)
-        randomness.restore(states, randomness.global_generators())
-
-    return apply
+    return flags

@@ -61,12 +61,11 @@ class Replicas:
     def restore(self, record: dict[str, Any], reasons: list[str]) -> None:
         """On every rank at once, before the weights and gradients."""
         for origin, wrapper in self._by_origin():
-            if (saved := record.get(origin)) is None:
+            saved = record.get(origin, {})
+            wrapper.require_forward_param_sync = saved.get("syncs", True)
+            if (saved and not saved["buckets"]) or wrapper.process_group.size() <= 2:
                 continue
-            wrapper.require_forward_param_sync = saved["syncs"]
-            if not saved["buckets"] or wrapper.process_group.size() <= 2:
-                continue
-            with contextlib.suppress(AttributeError, RuntimeError, IndexError):
+            with contextlib.suppress(AttributeError, RuntimeError, LookupError):
                 if self._layout(wrapper) is None and not wrapper.static_graph:
                     _act_out_a_backward_pass(wrapper, saved["buckets"])
                 if self._layout(wrapper) == saved["buckets"]:
@@ -75,7 +74,7 @@ class Replicas:
 
     def _by_origin(self) -> list[tuple[str, Any]]:
         marked = ((self._marks.of(kinds.unwrapped(wrapper)), wrapper) for wrapper in list(self._wrappers))
-        return sorted({mark.origin: wrapper for mark, wrapper in marked if mark}.items())
+        return sorted({mark.origin.removeprefix("0#"): wrapper for mark, wrapper in marked if mark}.items())
 
     def _layout(self, wrapper: Any) -> Layout | None:
         """None while the buckets are the first ones."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import signal
 import sys
 import threading
@@ -26,19 +27,19 @@ def torch_settings() -> Callable[[], None]:
         torch.is_autocast_enabled(),
         torch.is_autocast_cpu_enabled() if torch.__version__ < "2.4" else torch.is_autocast_enabled("cpu"),
     )
+    return functools.partial(_apply, threads, grad, device, gpu, casts)
 
-    def apply() -> None:
-        torch.set_num_threads(threads)
-        torch.set_grad_enabled(grad)
-        if device != torch.get_default_device():
-            torch.set_default_device(None if device.type == "cpu" else device)
-        if gpu is not None:
-            torch.cuda.set_device(gpu)
-        torch.set_autocast_enabled(casts[0])
-        if casts[1]:
-            torch.set_autocast_cpu_enabled(True)
 
-    return apply
+def _apply(threads: int, grad: bool, device: torch.device, gpu: int | None, casts: tuple[bool, bool]) -> None:
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(grad)
+    if device != torch.get_default_device():
+        torch.set_default_device(None if device.type == "cpu" else device)
+    if gpu is not None:
+        torch.cuda.set_device(gpu)
+    torch.set_autocast_enabled(casts[0])
+    if casts[1]:
+        torch.set_autocast_cpu_enabled(True)
 
 
 def ignore_interrupts_here() -> None:

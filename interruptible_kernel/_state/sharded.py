@@ -86,8 +86,14 @@ class ShardPlacer:
 
     def place(self, node: dict[str, Any], saved: torch.Tensor, live: Any) -> Any:
         """None if it is to be a plain tensor."""
+        if not self._models and not is_sharded(live):
+            return None
         index, sort = node["tensor"], (saved.shape, node.get("layout"))
-        fits = isinstance(live, torch.Tensor) and (live.shape, live.dtype) == (saved.shape, saved.dtype)
+        fits = (
+            isinstance(live, torch.Tensor)
+            and not torch.nn.parameter.is_lazy(live)
+            and (live.shape, live.dtype) == (saved.shape, saved.dtype)
+        )
         if fits and is_sharded(live) and self._claims.setdefault(identity(live), index) == index:
             self._homes[index] = self._models[sort] = live
             return live
