@@ -70,6 +70,15 @@ def checkpoints(kernel):
     extra = kernel.value("memory() - memory_before")
     peers = {name: lambda name=name: kernel.value(f"peer({name!r})") for name in kernel.value("list(PEERS)")}
     show("Stall per periodic checkpoint", in_turn(ours=lambda: kernel.value("periodic_stall()"), **peers))
+    stalls = {
+        name: lambda code=code: kernel.value(code)
+        for name, code in (
+            ("ours", "slow_stall(True)"),
+            ("no overlap", "slow_stall(False)"),
+            ("memcpy", "peer('memcpy')"),
+        )
+    }
+    show("The same with a forward pass of 150 ms", in_turn(**stalls))
     peers = {
         name: lambda name=name: kernel.value(f"peer({name!r})")
         for name in ("torch.save with fsync", "raw direct write")
@@ -113,6 +122,20 @@ def catching_up(kernel):
             f"Catching up to batch 9,000, {workers} workers",
             in_turn(1 if workers else 3, ours=resume, loading=lambda: timed(kernel, "", loading)),
         )
+
+
+def starting(kernel):
+    def until_the_cell_runs(flags, method=""):
+        kernel.must(f"%config TrainMagics.start_method = {method!r}\nbegan = time.time()")
+        kernel.must(f"%%train start {flags}\ntook = time.time() - began\nfor _ in range(2): model, opt, loader")
+        return kernel.value("took")
+
+    kernel.must("make_model(48, 32)")
+    ways = {
+        f"{flags}, {method}": (flags, method) for flags in ("--isolate", "--nproc 2") for method in ("fork", "spawn")
+    }
+    contenders = {name: lambda way=way: until_the_cell_runs(*way) for name, way in ways.items()}
+    show("Until the cell's first line runs, in a thread", in_turn(ours=lambda: until_the_cell_runs(""), **contenders))
 
 
 def latency(kernel):
@@ -169,16 +192,21 @@ def growth(kernel):
         "state": (10**7, "big = torch.ones({}, requires_grad=True)\nfor _ in range(2): big.data += 1"),
     }
     for name, (count, cell) in jobs.items():
+        peaks = {}
 
         def measure(count, cell=cell):
+            before = kernel.value("forget_the_peak()")
             began = time.perf_counter()
             kernel.must(f"%%train growth\n{cell.format(count)}")
-            return time.perf_counter() - began
+            took = time.perf_counter() - began
+            peaks.setdefault(count, []).append(kernel.value("peak_memory()") - before)
+            return took
 
         show(f"Ten times the {name}", in_turn(3, ours=lambda: measure(10 * count), once=lambda: measure(count)))
+        print("    peak memory:", " from ".join(f"{statistics.median(peak) / 1e6:,.1f} MB" for peak in peaks.values()))
 
 
-PARTS = {part.__name__: part for part in (steps, checkpoints, catching_up, latency, loading, growth)}
+PARTS = {part.__name__: part for part in (steps, checkpoints, catching_up, starting, latency, loading, growth)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

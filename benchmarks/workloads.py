@@ -73,6 +73,21 @@ def memory():
     return psutil.Process().memory_info().rss
 
 
+def forget_the_peak():
+    for name in ("many", "history", "big"):
+        globals().pop(name, None)
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    with open("/proc/self/clear_refs", "w") as file:
+        file.write("5")
+    return memory()
+
+
+def peak_memory():
+    with open("/proc/self/status") as file:
+        return next(1024 * int(line.split()[1]) for line in file if line.startswith("VmHWM"))
+
+
 def make_large_state():
     global large, large_opt, memory_before, inputs
     large = nn.ModuleList(nn.Linear(830, 830) for _ in range(72))
@@ -92,12 +107,13 @@ def drop_large_state():
     os.bench.clear()
 
 
-os.bench = {"ends": []}  # out of a checkpoint's reach
+os.bench = {"ends": [], "passes": 1}  # out of a checkpoint's reach
 
 
 def large_step():
     """A few milliseconds of work on a small part of a large state."""
-    large[0](inputs).square().mean().backward()
+    for _ in range(os.bench["passes"]):
+        large[0](inputs).square().mean().backward()
     large_opt.step()
     large_opt.zero_grad()
     os.bench["ends"].append(time.perf_counter())
@@ -112,7 +128,8 @@ def _periodic_checkpoint():
     """The ends of the steps from just before a periodic checkpoint until it is on disk."""
     session, ends = ik.get()._control, os.bench["ends"]
     session.resume()
-    time.sleep(0.1)
+    session.saver.wait()
+    time.sleep(0.1 + 0.01 * os.bench["passes"])
     before, first = session.checkpoint, len(ends) - 1
     session.saver.due_time, session.attention = 0, True
     while session.checkpoint is before:
@@ -124,6 +141,17 @@ def periodic_stall():
     return max(_periodic_checkpoint()) - step_time(False)
 
 
+def slow_stall(overlaps):
+    """What a checkpoint adds to the whole step, with and without copying during the forward pass."""
+    overlap, os.bench["passes"] = ik.get()._control._overlap, 25
+    overlap.is_allowed = overlaps
+    gaps = _periodic_checkpoint()
+    time.sleep(1.5)
+    ends = os.bench["ends"][-5:]
+    overlap.is_allowed, os.bench["passes"] = True, 1
+    return max(gaps[:3]) - (ends[-1] - ends[0]) / 4
+
+
 def step_time(during_a_write):
     if during_a_write:
         gaps = _periodic_checkpoint()
@@ -131,12 +159,14 @@ def step_time(during_a_write):
         return sum(gaps) / len(gaps)
     ends = os.bench["ends"]
     ik.get().resume()
+    ik.get()._control.saver.wait()
     time.sleep(0.4)
     return (ends[-1] - ends[-21]) / 20
 
 
 def pause_time():
     ik.get().resume()
+    ik.get()._control.saver.wait()
     time.sleep(0.1)
     ik.get().pause()
     return time.perf_counter() - os.bench["ends"][-1]
@@ -198,6 +228,7 @@ DURABLE = {"torch.save with fsync": _save_and_sync, "raw direct write": _raw_wri
 
 def peer(name):
     ik.get().pause()
+    ik.get()._control.saver.wait()
     os.makedirs("peer", exist_ok=True)
     state, _ = flat_state(), _buffer()
     began = time.perf_counter()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import math
 import os
@@ -27,6 +26,7 @@ from .snapshot import Snapshot
 from .status import Written
 from .team import Team
 
+_SLOW_TO_DELETE = 2**26  # bytes; a pause does not wait for older checkpoints of this size to go
 _PATIENCE = 0.1  # seconds that training waits for the previous write, once, before it goes on without saving
 
 
@@ -36,6 +36,7 @@ class Saver:
         self.folder = acquire(control.options) if team.is_leader else RunFolder(control.options.run_folder)
         self.attempt: Attempt | None = None
         self.staging = Staging()
+        self.is_wary = False  # the run changes its optimizers' state by hand
         self.due_step = math.inf
         self.due_time = math.inf
         self._control, self._metrics, self._team = control, metrics, team
@@ -98,12 +99,22 @@ class Saver:
             in_background and self.has_room_for(sum(tensor.numel() * tensor.itemsize for tensor in snapshot.tensors))
         ):
             self._write(snapshot, lambda: tensors, more or {})
+            is_large = self._control.checkpoint and self._control.checkpoint.size > _SLOW_TO_DELETE
+            self._start(self._tidy) if is_large else self._tidy()
             return
-        write = functools.partial(self._write, snapshot, self.staging.copy(tensors), {})
+        copied = self.staging.copy(tensors)
+
+        def write() -> None:
+            self.staging.finish_late_copies()
+            if self.staging.is_spoiled and not self.is_wary:
+                self.is_wary, self.due_step = True, 0  # at once, and this time with no late copies
+            else:
+                self._write(snapshot, copied, {})
+                self._tidy()
+
         self.staging.expect(snapshot.originals)
         snapshot.originals, self._has_waited = [], False
-        self._writer = threading.Thread(target=write, name="train-checkpoint", daemon=True)
-        self._writer.start()
+        self._start(write)
 
     def fail(self, error: Exception) -> None:
         """In place of `save`, for a state that could not be captured."""
@@ -144,7 +155,6 @@ class Saver:
             control.checkpoint = Written(path, snapshot.step, size_of(path) if attempt else 0, time.time())
             control.save_error = None
             self._metrics.mark_saved(snapshot.step)
-            self._tidy()
         except Exception as error:
             folder = attempt.folder if attempt else self.folder.path
             control.save_error = CheckpointError(
@@ -153,12 +163,17 @@ class Saver:
             control.attention = True
         control.changed()
 
+    def _start(self, work: Callable[[], None]) -> None:
+        self._writer = threading.Thread(target=work, name="train-checkpoint", daemon=True)
+        self._writer.start()
+
     def _tidy(self) -> None:
-        if self.attempt:
-            self.attempt.prune(self._control.options.keep)
-            if not self._has_retired:
-                self._has_retired = True
-                self.folder.retire_before(self.attempt, self._control.options.source)
+        if self.attempt and not self._control.save_error:
+            with contextlib.suppress(OSError):
+                self.attempt.prune(self._control.options.keep)
+                if not self._has_retired:
+                    self._has_retired = True
+                    self.folder.retire_before(self.attempt, self._control.options.source)
 
     def _describe(self, snapshot: Snapshot) -> None:
         """Say once what is saved, and each new thing that inflates a checkpoint or would make a resume inexact."""
