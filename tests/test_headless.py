@@ -63,7 +63,7 @@ def test_a_run_moves_from_the_notebook_to_the_command_line_and_back(kernel, tmp_
 
 def test_two_torchrun_nodes_equal_two_undisturbed_ranks_after_a_sigterm_to_one(kernel, tmp_path):
     expected = ranks.undisturbed(kernel, 2, ranks.cell())
-    cells = *START, ranks.SETUP, f"%%train --nproc 2\n{ranks.cell()}", f"print('result', {ranks.RESULT})"
+    cells = *START, ranks.SETUP, f"%%train --nproc 2 --every 0.5s\n{ranks.cell()}", f"print('result', {ranks.RESULT})"
     (tmp_path / "job.ipynb").write_text(json.dumps(notebook(*cells)))
 
     @contextlib.contextmanager
@@ -75,17 +75,21 @@ def test_two_torchrun_nodes_equal_two_undisturbed_ranks_after_a_sigterm_to_one(k
 import socket, sys, torch.distributed.run
 if "--node-rank=0" in sys.argv:
     server = socket.create_server(("127.0.0.1", {port})).detach()
-    store = torch.distributed.TCPStore("127.0.0.1", {port}, None, True, wait_for_workers=False, multi_tenant=True, master_listen_fd=server)
+    store = torch.distributed.TCPStore("127.0.0.1", {port}, None, True, wait_for_workers=False,
+                                       multi_tenant=True, master_listen_fd=server)
 torch.distributed.run.main()"""
         command = sys.executable, "-c", torchrun, "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"
         rest = "-m", "interruptible_kernel", "job.ipynb", "--resume"
-        with running(*command, "--node-rank=0", *rest, seed=seed) as first:
-            with running(*command, "--node-rank=1", *rest, seed=seed) as second:
-                yield first, second
+        with (
+            running(*command, "--node-rank=0", *rest, seed=seed) as first,
+            running(*command, "--node-rank=1", *rest, seed=seed) as second,
+        ):
+            yield first, second
 
     (tmp_path / "slow").touch()
     with nodes(0) as (first, second):
         until_ticks(tmp_path, 15)
+        assert list(tmp_path.glob("train_runs/job/train/*/step-*.pt")), "no checkpoint by time"
         second.terminate()
         code, said = outcome(first)
         assert (code != 0, "Stopped at epoch 2/3" in said, "75" in said, outcome(second)[0] != 0) == (True,) * 4, said
@@ -121,7 +125,7 @@ def test_exit_codes(tmp_path):
 
 
 def test_resume_skips_finished_cells_and_never_takes_a_stale_result(tmp_path):
-    first = "%%train first --isolate\nfor step in range(3): total = step + int(os.environ['CASE_SEED'])\nos.path.exists('fail') and 1 / 0"
+    first = "%%train first --isolate\nfor step in range(3): total = step + int(os.environ['CASE_SEED'])"
     cells = "import os", first, "%%train second\nfor _ in range(2): total *= 10", "print('total', total)"
     (tmp_path / "job.ipynb").write_text(json.dumps(notebook(*cells)))
     with running(*COMMAND, "job.ipynb") as process:

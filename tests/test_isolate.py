@@ -65,10 +65,10 @@ meter, history, same, weight, doomed = Meter(), [], model, model[0].weight, 1
 schedule = torch.optim.lr_scheduler.StepLR(opt, 1000)
 loader = DataLoader(train_set, 16, shuffle=True, num_workers=1)
 """)
-    cell = kernel.start(f"""%%train --isolate
+    cell = kernel.start("""%%train --isolate
 from tqdm.notebook import tqdm
 class Made:
-    pid, name = os.getpid(), input("name?") if False else "made"
+    pid, name = os.getpid(), "made"
 def later(): return len(history)
 del doomed
 logging.info("logged")

@@ -9,6 +9,7 @@ import interruptible_kernel as ik
 
 SETUP = """
 import torch.distributed as dist
+import interruptible_kernel as ik
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 torch.manual_seed(int(os.environ["CASE_SEED"]))
@@ -55,7 +56,8 @@ def cell(wrap="ddp", extra="pass", epochs=3):
 
 
 def stopping_at(epoch):
-    return f"rank == dist.get_world_size() - 1 and epoch == {epoch} and os.path.exists('stop') and (os.remove('stop'), ik.get().stop())"
+    is_time = f"rank == dist.get_world_size() - 1 and epoch == {epoch} and os.path.exists('stop')"
+    return f"{is_time} and (os.remove('stop'), ik.get().stop())"
 
 
 def undisturbed(kernel, ranks, code):
@@ -117,7 +119,7 @@ def test_sharded_state_loads_in_one_process_is_verified_and_resumes_on_other_ran
     import torch.distributed.checkpoint as dcp
 
     code = cell("fsdp", stopping_at(0), epochs=9)
-    kernel.must(SETUP + "import interruptible_kernel as ik")
+    kernel.must(SETUP)
     (tmp_path / "stop").touch()
     kernel.fails(f"%%train --nproc 2\n{code}")
     path = tmp_path / kernel.value("str(ik.get().checkpoint)")

@@ -57,7 +57,7 @@ class Elsewhere:
 
 class _Publisher(DisplayPublisher):
     def __init__(self, outlet: Outlet) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self._outlet = outlet
 
     def publish(self, data: Any, metadata: Any = None, *more: Any, **keywords: Any) -> None:

@@ -35,7 +35,8 @@ def run(path: Path, *, resume: bool) -> int:
     command, path = f"{shlex.quote(str(path))} --resume", path.absolute()
     os.chdir(path.parent)  # as a kernel starts
     sys.argv, sys.path[0] = sys.argv[:1], str(path.parent)
-    sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
+    for stream in (sys.stdout, sys.stderr):  # as in a notebook, whatever the locale of a batch job
+        stream.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     shell = PlainShell.start()
     shell.user_ns["__session__"] = str(path)
     notebook = extension.load(shell, lambda undo: Headless(shell, undo, command, resume))

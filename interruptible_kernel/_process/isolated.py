@@ -200,6 +200,8 @@ class Isolated(Control):
         crew = self._crew = Crew(job, self._method)
         self._outcomes, self._resumes = {}, 0
         self._acknowledgements = queue.SimpleQueue()
+        if token := self.saves_asked():  # of a process that has died
+            self._post("save", token, None)
         sending = threading.Thread(
             target=self._send, args=(crew, self._requests, None if own else luggage), daemon=True
         )
@@ -299,7 +301,7 @@ class Isolated(Control):
     def _on_paused(self, rank: int, outcome: Outcome) -> None:
         summary = self._take_results(outcome)
         with self.lock:
-            self.activity = ""
+            self.activity, self.wanted = "", "" if self.save_error else self.wanted
             if outcome.resumes == self._resumes and self.state is State.running:
                 self.enter(State.paused, summary)
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .replay import Replay
 
 _INNER, _STEP, _OUTER, _SIDE = Role.INNER, Role.STEP, Role.OUTER, Role.SIDE
+_now = time.perf_counter
 
 
 class Unwind(BaseException):
@@ -133,6 +134,7 @@ class LoopHooks:
         self.step, self.step_frame, self.training_loops = loop, frame, loop.ordinal
 
     def more(self, site: Site) -> bool:
+        """On every step, so it makes few calls of its own."""
         frame = self.frame
         loop = frame.loops[-1]
         while loop.site is not site:
@@ -152,9 +154,25 @@ class LoopHooks:
             self._listener.safe_point(frame, loop)
         if loop.draws is None:
             frame.site = site
-        elif not self._draw(frame, loop):
-            return False
-        self.begin_pass(frame, loop)
+        else:
+            started = self.fetching_since = _now()
+            try:
+                self._item = loop.draws.draw()
+            except BaseException as error:
+                self.waited, self.fetching_since = self.waited + _now() - started, 0.0
+                if not isinstance(error, StopIteration):
+                    self._listener.fetch_failed(frame, loop, loop.draws, error)
+                    raise
+                self._exhausted(frame, loop)
+                return False
+            self.waited, self.fetching_since = self.waited + _now() - started, 0.0
+        journal = self.journal
+        loop.passes += 1
+        loop.is_inside = True
+        loop.pass_id, loop.pass_work, loop.pass_backwards = next(journal.serials), journal.work, self.backwards
+        if not self.has_stepped and loop.role is _STEP:
+            self.has_stepped = True
+            self._listener.first_step()
         return True
 
     def has_item(self) -> bool:
@@ -195,18 +213,6 @@ class LoopHooks:
             for loop in frame.loops:
                 loop.role = _OUTER if loop.role is not _INNER else _INNER
 
-    def begin_pass(self, frame: Frame, loop: Loop) -> None:
-        loop.passes += 1
-        loop.is_inside = True
-        loop.pass_id, loop.pass_work, loop.pass_backwards = (
-            next(self.journal.serials),
-            self.journal.work,
-            self.backwards,
-        )
-        if not self.has_stepped and loop.role is _STEP:
-            self.has_stepped = True
-            self._listener.first_step()
-
     def _give_role(self, frame: Frame, loop: Loop, source: Any) -> bool:
         step = self.step
         if step is None:
@@ -223,22 +229,6 @@ class LoopHooks:
         if loop.role in (_STEP, _OUTER):
             self.promote_open_loops()
         return loop.role is not _INNER
-
-    def _draw(self, frame: Frame, loop: Loop) -> bool:
-        assert loop.draws
-        started = self.fetching_since = time.perf_counter()
-        try:
-            self._item = loop.draws.draw()
-        except StopIteration:
-            self._exhausted(frame, loop)
-            return False
-        except BaseException as error:
-            self._listener.fetch_failed(frame, loop, loop.draws, error)
-            raise
-        finally:
-            self.waited += time.perf_counter() - started
-            self.fetching_since = 0.0
-        return True
 
     def _next_failed(self, draws: Draws, error: BaseException) -> None:
         """`x, y = next(batches)` at the top of a step is as good as the loop's own draw: the pass has done nothing."""

@@ -198,7 +198,7 @@ class Resume:
         session.clock.start()
         written_at = min(found.path.stat().st_mtime, time.time())
         session.checkpoint = Written(found.path, found.step, size_of(found.path), written_at)
-        session.supervisor.note_step(found.step)
+        session.supervisor.step[0] = found.step
         return found.path.with_name(METRICS)
 
     def _is_longer(self, frame: Frame, loop: Loop, replay: Replay) -> bool:

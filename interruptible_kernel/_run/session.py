@@ -168,7 +168,7 @@ class Session(Control):
         if self.progress.step_loop is None:
             self._prepare_to_save(frame)
         self.progress.step_loop = loop
-        self.supervisor.note_step(step)
+        self.supervisor.step[0] = step
         if step >= self.saver.due_step:
             self.attention = True
 

@@ -31,6 +31,7 @@ _WORKERS_START_WITHIN = 10.0
 class Supervisor:
     def __init__(self, session: Session) -> None:
         self.recorder: Recorder | None = None
+        self.step: Any = [0]  # the record's, while there is one
         self._session = session
         self._lookout, self._kills = Lookout(), resources.out_of_memory_kills()
         self._is_over = threading.Event()
@@ -49,7 +50,7 @@ class Supervisor:
                 session.options.run_folder, about | {"sources": stacks.cell_sources()}, session.team.rank
             )
             self.recorder.note(resources.Meter().read(()), "", session.state.value, "")
-            session.tracer.chance.loaders.witness_folder = self.recorder.folder
+            session.tracer.chance.loaders.witness_folder, self.step = self.recorder.folder, self.recorder.step
         self._thread.start()
 
     def stop(self) -> None:
@@ -58,12 +59,9 @@ class Supervisor:
             self._thread.join()
 
     def close(self) -> None:
+        self.step = [0]
         if self.recorder:
             self.recorder.close()
-
-    def note_step(self, step: int) -> None:
-        if self.recorder:
-            self.recorder.step[0] = step
 
     def explain(self, error: BaseException) -> str:
         kills = (resources.out_of_memory_kills() or 0) - (self._kills or 0)

@@ -28,9 +28,9 @@ def as_figure(value: Any) -> Any:
     """A float, a tensor to fetch later from its device, or None. Never anything that holds a graph."""
     if type(value) is float:
         return value
-    if isinstance(value, torch.Tensor):
-        if value.dtype is torch.float32 and value.is_cpu and not value.ndim:
-            return value.item()
+    if type(value) is torch.Tensor or isinstance(value, torch.Tensor):
+        if value.is_cpu and not value.ndim and type(number := value.item()) is float:
+            return number
         if value.numel() != 1 or value.is_complex() or value.is_meta:
             return None
         return float(value.item()) if value.is_cpu else value.detach().reshape(()).to(torch.float32, copy=True)
@@ -54,7 +54,7 @@ class Tracking:
 
     def after_step(self, frame: Frame, loop: Loop, step: int, unnamed_loss: Any) -> bool:
         """Record the step's figures. Return whether the loss has to be caught at `backward()`."""
-        variables, add = frame.variables(), self._queue.append
+        variables, add = frame.variables() if frame.caller else self._marks.namespace, self._queue.append
         if loop is not self._loop:
             self._begin(frame, loop)
         has_loss = False
@@ -72,15 +72,14 @@ class Tracking:
             return False
         if not has_loss and "loss" not in self.logged and (figure := as_figure(unnamed_loss)) is not None:
             add((step, "loss", figure))
-        if (
-            self._optimizer is not None
-            and "lr" not in self.logged
-            and (rate := as_figure(self._optimizer.param_groups[0].get("lr"))) is not None
-        ):
+        if self._optimizer is not None:
+            rate = self._optimizer.param_groups[0].get("lr")
             # Only as it changes, and now and then for the chart; the table fills the gaps.
             if type(rate) is not float or rate != self._rate or not step % 64:
-                add((step, "lr", rate))
-            self._rate = rate
+                rate = as_figure(rate)
+                self._rate = rate if type(rate) is float else None
+                if rate is not None and "lr" not in self.logged:
+                    add((step, "lr", rate))
         return not has_loss
 
     def after_pass(self, frame: Frame, loop: Loop, step: int) -> None:
