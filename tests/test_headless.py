@@ -120,6 +120,10 @@ def test_exit_codes(tmp_path):
         assert process.stdout.readline() == "waiting\n"
         process.terminate()
         assert outcome(process)[0] == 75
+    with run("open('after', 'w')", *["%%train\nfor _ in range(2): pass"] * 2) as process:
+        assert "Cells 2 and 3 both train" in process.stdout.readline()
+    with running(*COMMAND, "job.ipynb", "--resume") as process:
+        assert outcome(process)[0] == 2
     with running(*COMMAND, "absent.ipynb") as process:
         assert outcome(process) == (2, "Cannot read absent.ipynb: No such file or directory.\n")
 

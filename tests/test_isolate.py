@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 
 import psutil
@@ -108,6 +109,33 @@ len(history)
     assert children(kernel) == []
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_shared_memory_files_and_patched_methods_behave_as_in_a_thread(kernel, method):
+    kernel.must(f"""%config TrainMagics.start_method = {method!r}
+import io, logging
+block = np.zeros((4, 2)); row, as_tensor, tensor = block[1], torch.from_numpy(block), torch.zeros(3)
+as_array, seen, text = tensor.numpy(), [], io.StringIO()
+record = seen.append
+(logger := logging.getLogger("mine {method}")).addHandler(logging.FileHandler("log"))
+class Rule:
+    def factor(self): return 1
+rule = Rule()
+write = print if {method == "spawn"} else csv.writer(open("rows", "w")).writerow
+""")
+    kernel.must("""%%train --isolate --background
+for step in range(2):
+    row[:] += 1; as_array += rule.factor()
+    record((as_tensor.sum().item(), tensor.sum().item()))
+    logger.warning(step); write([step]); text.write("lost")
+    step or __import__("interruptible_kernel").get().pause()
+""")
+    kernel.until_state("paused")
+    assert "any change to the StringIO in `text`" in kernel.fails("%train wait")
+    kernel.must("Rule.factor = lambda self: 10\n%train resume")
+    assert kernel.value("seen, block.sum().item(), open('log').read()") == ([(2, 3), (4, 33)], 4, "0\n1\n")
+    assert method == "spawn" or (kernel.folder / "rows").read_text() == "0\n1\n"
+
+
 def test_a_spawned_run_has_the_bits_of_a_thread_and_resumes_in_the_same_kernel(kernel, tmp_path):
     setup = SETUP + "from torch.nn.utils.parametrizations import spectral_norm\nspectral_norm(model[0])\nscale = 2"
     cell = "scale = scale * 2\n" + COUNTED.format("noise = random.random() + np.random.rand()")
@@ -191,6 +219,7 @@ def test_an_error_shows_the_users_lines_and_the_run_goes_on_after_a_fix(kernel, 
     assert [
         text for text in ("KeyError", "{}['absent']", "check(step)", "the last checkpoint") if text not in said
     ] == []
+    assert re.search(r"(?s)-> 6 +step \+= 1; check.*-> 2 +if step == 8", said), said
     assert ("interruptible_kernel/" not in said, kernel.value("repr(ik.get().error)")) == (True, "KeyError('absent')")
     kernel.must("def check(step): pass")
     assert ": exact." in kernel.must("%train resume")

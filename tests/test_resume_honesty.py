@@ -239,3 +239,21 @@ def test_a_failure_mid_step_is_not_saved_and_the_fixed_cell_resumes(tmp_path):
     assert "half a step" in lab.said
     assert lab.train(loop(2), resume=True).metrics()["step"] == list(range(1, 13))
     assert lab.digest("model, opt") == expected
+
+
+@pytest.mark.parametrize("ending", ["pass", "if epoch == 1: break"])
+def test_an_error_after_the_loop_costs_no_training(tmp_path, ending):
+    setup = "model = mlp(); opt = torch.optim.Adam(model.parameters()); history = []; record = history.append"
+    cell = f"""for epoch in range(3):
+    for x, y in DataLoader(train_set, 32, shuffle=True):
+        record(learn(model, opt, x, y))
+    {ending}
+after = torch.rand(1) + typo
+"""
+    result = "model, after, record.__self__"
+    expected, _ = undisturbed(Case("", setup + "; typo = 0", cell, result), tmp_path / "plain")
+    with pytest.raises(NameError):
+        Lab(tmp_path, setup).train(cell)
+    lab = Lab(tmp_path, setup + "; typo = 0", seed=1)
+    lab.train(cell, resume=True)
+    assert (lab.digest(result), lab.ticks, ": exact." in lab.said) == (expected, 0, True)

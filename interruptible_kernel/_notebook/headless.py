@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from .. import _text
 from .._errors import BadInput, Interrupted, TrainingError
 from .._run import registry
 from .._run.cell import Cell
@@ -19,7 +20,8 @@ from .._run.options import Options
 from .._run.registry import Run
 from .._run.status import State
 from .._run.team import Team
-from . import extension, ipynb
+from . import arguments, extension, ipynb
+from .magics import CELL_FLAGS
 from .notebook import Notebook
 from .plain_shell import PlainShell
 
@@ -29,6 +31,7 @@ FINISHED, FAILED, REFUSED, STOPPED = 0, 1, 2, 75  # the last is EX_TEMPFAIL: try
 def run(path: Path, *, resume: bool) -> int:
     try:
         cells = ipynb.code_cells(path)
+        _check_names(cells, resume)
     except BadInput as error:
         print(error, file=sys.stderr)
         return REFUSED
@@ -49,6 +52,23 @@ def run(path: Path, *, resume: bool) -> int:
         _end_workers()
 
 
+def _check_names(cells: dict[int, str], resume: bool) -> None:
+    first_use: dict[object, int] = {}
+    for number, source in cells.items():
+        magic, _, line = source.lstrip().partition("\n")[0].partition(" ")
+        given = arguments.parse(arguments.split(line), "%%train", CELL_FLAGS) if magic == "%%train" else None
+        if given and "--resume" not in given.flags:
+            name = given.words[0] if given.words else Options.name
+            if (first := first_use.setdefault((name, given.flags.get("--dir")), number)) != number:
+                text = (
+                    f"Cells {first} and {number} both train under the name `{name}`, so `--resume` cannot tell whose "
+                    "checkpoint is whose. Give each a name of its own, as in `%%train warmup`."
+                )
+                if resume:
+                    raise BadInput(text)
+                print(text, file=sys.stderr)
+
+
 def _run_cells(shell: Any, notebook: Headless, cells: dict[int, str]) -> int:
     for number, source in cells.items():
         result = shell.run_cell(source, store_history=True)
@@ -58,7 +78,8 @@ def _run_cells(shell: Any, notebook: Headless, cells: dict[int, str]) -> int:
         if isinstance(error, SystemExit):
             return error.code if isinstance(error.code, int) else FAILED * (error.code is not None)
         if error:
-            print(f"Cell {number} failed, so the cells after it were not run.", file=sys.stderr)
+            first_line = _text.clip(source.strip().splitlines()[0], 50)
+            print(f"Cell {number} failed (`{first_line}`), so those after it were not run.", file=sys.stderr)
             return FAILED
     return FINISHED
 
@@ -71,13 +92,13 @@ def _end_workers() -> None:
 
 
 class Headless(Notebook):
-    def __init__(self, shell: Any, undo: contextlib.ExitStack, arguments: str, resumes: bool) -> None:
+    def __init__(self, shell: Any, undo: contextlib.ExitStack, command: str, resumes: bool) -> None:
         super().__init__(shell, undo)
         self.is_terminated = False
         self._resumes, self._process = resumes, os.getpid()
         self._is_a_rank = "TORCHELASTIC_RUN_ID" in os.environ or int(os.environ.get("WORLD_SIZE", "1")) > 1
-        self._command = f"{'torchrun ...' if self._is_a_rank else 'python'} -m interruptible_kernel {arguments}"
-        self._earlier: dict[Path, Control] = {}
+        self._command = f"{'torchrun ...' if self._is_a_rank else 'python'} -m interruptible_kernel {command}"
+        self._before: Control | None = None
 
     def terminate(self, number: int, frame: object) -> None:
         if os.getpid() != self._process:
@@ -97,12 +118,10 @@ class Headless(Notebook):
         options = dataclasses.replace(options, command=self._command)
         if self._is_a_rank:  # torchrun has started the processes, and restarts them
             options = dataclasses.replace(options, isolate=False, ranks=0, retries=0)
-        if options.run_folder in self._earlier and not continues and not options.resume:
-            self._object_to_a_namesake(options)
         run = super().start(
             cell, self._resuming(options) if self._resumes and not continues else options, continues=continues
         )
-        self._earlier = {**self._earlier, options.run_folder: run._control}
+        self._before = run._control
         return run
 
     def wait(self, run: Run, *, is_guest: bool = False) -> object:
@@ -127,21 +146,19 @@ class Headless(Notebook):
 
         return Group()
 
-    def _object_to_a_namesake(self, options: Options) -> None:
-        text = f"Two `%%train` cells of this notebook share the name `{options.name}`"
-        advice = "Give each a name of its own, as in `%%train warmup`."
-        if self._resumes:
-            raise BadInput(f"{text}, so `--resume` cannot tell whose checkpoint is whose. {advice}")
-        print(f"{text}, so `--resume` will not be able to continue it. {advice}", file=sys.stderr)
-
     def _resuming(self, options: Options) -> Options:
         from .._store.attempts import RunFolder
 
         attempt = next((one for one in reversed(RunFolder(options.run_folder).attempts()) if one.last), None)
         if attempt is None or attempt.last is None:
             return dataclasses.replace(options, resume=True)
-        before = next(reversed(self._earlier.values()), None)
-        if before and before.checkpoint and attempt.last.time < before.checkpoint.time:
+        before = self._before
+        if (
+            before
+            and before.checkpoint
+            and before.options.name != options.name
+            and attempt.last.time < before.checkpoint.time
+        ):
             print(f"The checkpoints of `{options.name}` are older than the result of `{before.options.name}` above it.")
             return options
         source = options.source

@@ -22,7 +22,7 @@ from .arguments import Arguments
 from .cells import prepare
 from .notebook import Notebook
 
-_CELL_FLAGS = {
+CELL_FLAGS = {
     "--background": "",
     "--resume": "",
     "--from": "PATH",
@@ -95,7 +95,7 @@ class TrainMagics(Magics):
         --nproc N       train in N ranks, as torchrun would
         --retries N     with either: after a crash, resume up to N times
         """
-        given = arguments.parse(arguments.split(line), "%%train", _CELL_FLAGS)
+        given = arguments.parse(arguments.split(line), "%%train", CELL_FLAGS)
         options = self._options(given)
         run = self._notebook.start(prepare(self.shell, line, cell), options)
         return self._wait_unless("--background" in given.flags or self.background, run)
@@ -119,7 +119,7 @@ class TrainMagics(Magics):
         verb, *rest = arguments.split(line) or ["status"]
         if verb not in _VERB_FLAGS:
             advice = arguments.suggestion(verb, _VERB_FLAGS, "The verbs are")
-            if verb.partition("=")[0] in _CELL_FLAGS:
+            if verb.partition("=")[0] in CELL_FLAGS:
                 advice = f"To train, write `%%train {line}`, with two percent signs, on the first line of the cell."
             raise BadInput(f"`%train` has no verb `{verb}`. {advice}")
         handle: Callable[[Arguments], object] = getattr(self, f"_{verb}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import gc
 import operator
 import types
 from collections.abc import Collection, Iterable, Mapping
@@ -12,13 +13,14 @@ from typing import Any
 
 import torch
 
-from .._owner import is_user_class
+from .._owner import is_user_class, is_user_file, is_user_module
 from .._state import fingerprint, kinds, randomness, sharded
 from .._state.kinds import SCALARS, Kind
 from .._state.marks import Marks, is_bulk
 
 _KEYED = (Kind.MAPPING, Kind.MODULE, Kind.INSTANCE, Kind.PROTOCOL, Kind.CODE, Kind.ITERATOR)
 _HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_FIXED = (types.CodeType, property, staticmethod, classmethod)
 _ABSENT: Any = object()
 
 
@@ -29,7 +31,7 @@ def walk(names: Iterable[str], namespace: dict[str, Any]) -> dict[str, Any]:
     while pending:
         path, value = pending.popleft()
         kind = kinds.kind_of(value)
-        if kind in (Kind.SCALAR, Kind.VALUE) or id(value) in met or value is namespace:
+        if kind in (Kind.SCALAR, Kind.VALUE) or isinstance(value, _FIXED) or id(value) in met or value is namespace:
             continue
         met.add(id(value))
         found[path] = value
@@ -51,6 +53,19 @@ def is_sealed(value: object) -> bool:
     """Whether it can change, and yet cannot be changed from outside."""
     kind = kinds.kind_of(value)
     return kind in (Kind.OPAQUE, Kind.IGNORED) or (kind is Kind.ITERATOR and not is_user_class(type(value)))
+
+
+def flush_files(values: Iterable[Any], depth: int = 3) -> None:
+    """Also those behind a csv writer or a bound `write`; and a SummaryWriter's."""
+    for value in values:
+        kind = kinds.kind_of(value)
+        if kind in (Kind.FILE, Kind.IGNORED) and hasattr(type(value), "flush"):
+            with contextlib.suppress(Exception):
+                value.flush()
+        elif depth and isinstance(value, types.BuiltinMethodType):
+            flush_files([value.__self__], depth - 1)
+        elif depth and type(value).__module__ in ("csv", "_csv"):
+            flush_files([*gc.get_referents(value), getattr(value, "writer", None)], depth - 1)
 
 
 def stamp(value: Any) -> Any:
@@ -90,7 +105,9 @@ def change(value: Any, before: Any, resent: Collection[int] = ()) -> Any:
 
     new, old = now[0], before[0] if before and before[1] == now[1] else None
     if kind is Kind.SEQUENCE:
-        return None if old is not None and len(old) == len(new) and all(map(is_same, old, new)) else new
+        if old is None or len(new) < len(old) or not all(map(is_same, old, new)):
+            return new, False
+        return (new[len(old) :], True) if len(new) > len(old) else None  # a rank's own items stay its own
     if old is None or (kind is Kind.MAPPING and (len(new) < len(old) or not all(map(is_same, old, new)))):
         return new, None
     news = {key: part for key, part in new.items() if not is_same(old.get(key, _ABSENT), part)}
@@ -110,7 +127,7 @@ def apply(value: Any, changed: Any, is_missing: Any) -> None:
     elif kind is Kind.RANDOM:
         randomness.set_state(value, changed)
     elif kind is Kind.SEQUENCE:
-        kinds.refill(value, changed)
+        kinds.refill(value, [*value, *changed[0]] if changed[1] else changed[0])
     else:
         _apply_by_key(value, kind, changed[0], changed[1], is_missing)
 
@@ -144,8 +161,20 @@ def _parts(value: Any, kind: Kind) -> dict[Any, Any]:
         )
         return {key: part for key, part in items if not (type(key) is int and sharded.is_machinery(part))}
     found: Mapping[str, Any] = kinds.attributes(value) if kind is Kind.PROTOCOL else kinds.parts(value, kind)
+    if isinstance(value, types.FunctionType) and is_user_file(value.__code__.co_filename):
+        found = {**found, "__code__": value.__code__}  # %autoreload replaces it
+    elif is_user_class(value) if isinstance(value, type) else kind is Kind.CODE and is_users_module(value):
+        found = {**found, **{name: part for name, part in vars(value).items() if _is_users_code(part)}}
     is_assignable = not isinstance(value, types.MethodType | functools.partial)
     return {name: part for name, part in found.items() if is_assignable and not str(name).startswith("<")}
+
+
+def is_users_module(value: object) -> bool:
+    return isinstance(value, types.ModuleType) and value.__name__ != "__main__" and is_user_module(value.__name__)
+
+
+def _is_users_code(part: object) -> bool:
+    return isinstance(part, _FIXED) or (isinstance(part, types.FunctionType | type) and any(kinds.functions_of(part)))
 
 
 def _apply_by_key(value: Any, kind: Kind, news: dict[Any, Any], gone: list[Any] | None, is_missing: Any) -> None:
@@ -155,11 +184,13 @@ def _apply_by_key(value: Any, kind: Kind, news: dict[Any, Any], gone: list[Any] 
         if gone is None:
             base.clear(value)
     for key, part in news.items():
-        if kind is Kind.MAPPING or not is_missing(part):
+        if kind is Kind.CODE and key == "__code__":
+            value.__code__ = part
+        elif kind is Kind.MAPPING or not is_missing(part):
             kinds.set_part(value, key, part)
     for key in gone or ():
-        with contextlib.suppress(KeyError, TypeError):
-            operator.delitem(vars(value), key)
+        with contextlib.suppress(KeyError, TypeError, AttributeError):
+            delattr(value, key) if isinstance(value, type) else operator.delitem(vars(value), key)
 
 
 def _apply_to_tensor(tensor: Any, data: torch.Tensor, learns: bool, grad: object, hooks: dict[str, Any]) -> None:

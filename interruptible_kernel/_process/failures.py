@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass
-from typing import Any
+from traceback import walk_tb
+from types import TracebackType
 
 import cloudpickle
-import tblib
 
 
 @dataclass
@@ -15,7 +15,7 @@ class Failure:
     pickled: bytes
     name: str
     text: str
-    traceback: dict[str, Any] | None
+    frames: list[tuple[str, str, str, int, int]]  # the module, file and function; its first line, and the line
     earlier: Failure | None
     is_caused: bool  # by the earlier one, as opposed to raised while handling it
 
@@ -24,10 +24,14 @@ class Failure:
         pickled = b""
         with contextlib.suppress(Exception):
             pickled = cloudpickle.dumps(error)
-        traceback = error.__traceback__ and tblib.Traceback(error.__traceback__).to_dict()
+        frames = [
+            (str(frame.f_globals.get("__name__")), code.co_filename, code.co_name, code.co_firstlineno, line or 1)
+            for frame, line in walk_tb(error.__traceback__)
+            for code in [frame.f_code]
+        ]
         earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
         before = cls.of(earlier, depth - 1) if earlier and depth else None
-        return cls(pickled, type(error).__name__, str(error), traceback, before, error.__cause__ is not None)
+        return cls(pickled, type(error).__name__, str(error), frames, before, error.__cause__ is not None)
 
     def as_error(self) -> BaseException:
         """One that does not survive pickling becomes a stand-in with the same name and text."""
@@ -37,6 +41,18 @@ class Failure:
                 error = copy
         if self.earlier:
             setattr(error, "__cause__" if self.is_caused else "__context__", self.earlier.as_error())
-        return error.with_traceback(
-            tblib.Traceback.from_dict(self.traceback).as_traceback() if self.traceback else None
-        )
+        traceback = None
+        for frame in reversed(self.frames):
+            traceback = _entry(traceback, *frame)
+        return error.with_traceback(traceback)
+
+
+def _entry(inner: TracebackType | None, module: str, file: str, function: str, first: int, line: int) -> TracebackType:
+    """With the function's true first line, from which IPython counts. tblib's frames lack it."""
+    code = compile("\n" * max(0, line - first) + "raise LookupError", file, "exec")
+    try:
+        exec(code.replace(co_name=function, co_firstlineno=first), {"__name__": module})
+    except LookupError as error:
+        own = error.__traceback__ and error.__traceback__.tb_next
+    assert own
+    return TracebackType(inner, own.tb_frame, own.tb_lasti, line)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import io
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from .luggage import Luggage
 from .mirror import CHANGES, TABLE, VALUE, Results, apply_parts, is_missing
 from .parcel import Packing, Parcel, unpack
 
+_CANVASES = ("matplotlib.axes", "matplotlib.figure", "matplotlib.lines", "plotly", "bokeh", "queue", "livelossplot")
 _NOT_MISSED = ("tqdm", "TextIOWrapper", "Buffered", "writer", "DictWriter")  # bars and the files that were written
 
 
@@ -39,6 +41,7 @@ class Home:
         self._stamps: dict[int, Any] = {}
         self._bound: dict[str, object] = {}
         self._names: frozenset[str] = frozenset()
+        self._one_way: list[str] = []
         self._told: set[str] = set()
         self._baseline: Baseline
         self._marks: Marks
@@ -50,7 +53,13 @@ class Home:
         self._baseline = Baseline(scope, self._marks, self.leftovers)
         wanted = self._baseline.needed | luggage.named_in_text(self._cell.tree)
         names = {name for name in wanted & self._namespace.keys() if provided.get(name) is not self._namespace[name]}
-        self._shared = dict(enumerate(contents.walk(names, self._namespace).values()))
+        found = contents.walk(names, self._namespace)
+        self._shared = dict(enumerate(found.values()))
+        self._one_way = [
+            f"any change to the {type(one).__name__} in `{name}`"
+            for path, one in found.items()
+            if (name := path.partition("/")[0]) in self._baseline.needed and _goes_one_way(one)
+        ]
         earlier = self.leftovers and dataclasses.replace(self.leftovers, replaced={})
         own = Luggage(frozenset(names), self._shared, earlier)
         if start_method == "fork":
@@ -73,7 +82,7 @@ class Home:
         self._settle(step)
         if is_pause:
             self._stamp()
-        return None if is_missing(parts[VALUE]) else parts[VALUE], self._note(results.parcel, parts, is_pause)
+        return None if is_missing(parts[VALUE]) else parts[VALUE], self._note(results.parcel, parts)
 
     def edits(self) -> tuple[Parcel, frozenset[str]] | None:
         """What other cells have done to the run's variables since it paused."""
@@ -119,17 +128,20 @@ class Home:
         self._stamps = {token: contents.stamp(self._shared[token]) for token, path in self._paths.items() if path}
         self._bound = {name: self._namespace[name] for name in self._names & self._namespace.keys()}
 
-    def _note(self, parcel: Parcel, parts: dict[str, Any], is_pause: bool) -> str:
-        notes = []
+    def _note(self, parcel: Parcel, parts: dict[str, Any]) -> str:
+        notes = list(self._one_way)
         for name, classes in parcel.left.items():
             missed = [cls for cls in classes if not cls.startswith(_NOT_MISSED)]
             if missed and name not in (VALUE, TABLE):
                 whose = "an object's" if name == CHANGES else f"`{name}`:" + " its" * (not is_missing(parts[name]))
                 notes.append(f"{whose} {', '.join(missed)}")
-        for name in self._baseline.needed & self._namespace.keys() - parts.keys() if not is_pause else ():
-            value = self._namespace[name]
-            if kinds.kind_of(value) is Kind.ITERATOR and contents.is_sealed(value):
-                notes.append(f"the position of `{name}`")
         notes = [note for note in notes if note not in self._told]
         self._told.update(notes)
-        return f"What cannot be pickled stays in the training process:{_text.bullets(notes)}" if notes else ""
+        return f"This stays in the training process:{_text.bullets(notes)}" if notes else ""
+
+
+def _goes_one_way(value: object) -> bool:
+    """Made to be changed, and not to be changed from outside."""
+    is_drawn_from = kinds.kind_of(value) is Kind.ITERATOR and contents.is_sealed(value)
+    is_drawn_on = kinds.kind_of(value) is Kind.IGNORED and type(value).__module__.startswith(_CANVASES)
+    return is_drawn_from or is_drawn_on or isinstance(value, io.StringIO | io.BytesIO)

@@ -22,6 +22,7 @@ import torch
 from .. import _text
 from .._errors import BadInput
 from .._health import stacks
+from .._owner import is_user_class
 from .._run import loaders
 from .._run.baseline import Leftovers
 from .._state import kinds, randomness
@@ -61,11 +62,10 @@ def named_in_text(tree: ast.Module) -> set[str]:
 def checked_for_a_fork(luggage: Luggage, namespace: dict[str, Any]) -> Luggage:
     luggage.had_workers = _with_workers(luggage)
     problems = []
-    for path, value in contents.walk(luggage.names, namespace).items():
-        if kinds.kind_of(value) is Kind.FILE:
-            with contextlib.suppress(OSError, ValueError):
-                value.flush()  # or both processes would write what is in its buffer
-        elif what := _helper_of(value, 5) if contents.is_sealed(value) else "":
+    found = contents.walk(luggage.names, namespace)
+    contents.flush_files(found.values())  # or both processes would write what is in their buffers
+    for path, value in found.items():
+        if what := _helper_of(value, 5) if contents.is_sealed(value) else "":
             problems.append(f"`{path.partition('/')[0]}` relies on a {what} of the kernel ({type(value).__name__})")
     _refuse(problems)
     return luggage
@@ -77,11 +77,12 @@ def pack(luggage: Luggage, namespace: dict[str, Any], needed: Collection[str], p
     packing = Packing(
         namespace,
         watched={id(one) for one in luggage.shared.values()},
+        arrays=[one for one in luggage.shared.values() if kinds.kind_of(one) is Kind.ARRAY],
         follows_globals=lambda name: provided.get(name) is not namespace[name],
     )
     # The other process imports the user's modules afresh, so it needs what has been set on them since.
-    modules = [one for one in luggage.shared.values() if type(one).__name__ == "module"]
-    changes = [(module, changed) for module in modules if (changed := contents.change(module, None))]
+    imported = [one for one in luggage.shared.values() if _is_imported(one)]
+    changes = [(one, (_set_since_import(one, namespace), ())) for one in imported]
 
     def last() -> dict[str, Any]:
         shared = {token: one for token, one in luggage.shared.items() if id(one) in packing.met}
@@ -111,6 +112,17 @@ def open_in(parcel: Parcel, namespace: dict[str, Any]) -> Luggage:
     linecache.cache.update({file: (sum(map(len, lines)), None, lines, file) for file, lines in sources.items()})
     earlier = rest and Leftovers([_arrived(*mark) for mark in rest[2]], rest[0], rest[1], {})
     return Luggage(names, shared, earlier, had_workers)
+
+
+def _is_imported(value: object) -> bool:
+    return contents.is_users_module(value) or (
+        isinstance(value, type) and value.__module__ != "__main__" and is_user_class(value)
+    )
+
+
+def _set_since_import(owner: object, namespace: dict[str, Any]) -> dict[str, Any]:
+    patches = {name: part for name, part in vars(owner).items() if getattr(part, "__globals__", None) is namespace}
+    return {name: part for name, part in kinds.parts(owner, Kind.CODE).items() if name.isidentifier()} | patches
 
 
 def _travelling(mark: Mark) -> tuple[dict[str, Any], object, bool]:

@@ -45,9 +45,8 @@ class Mirror:
 
     def results(self, value: object, shard_names: Mapping[tuple[Any, ...], str] | None) -> Results:
         """What has changed since the start, or since the last call."""
-        namespace = self._namespace
-        rebound = {n for n, now in list(namespace.items()) if n not in self._bound or self._bound[n]() is not now}
-        self._names |= rebound - {"__builtins__"}
+        namespace, rebound = self._namespace, self._rebound()
+        self._names |= rebound
         found = contents.walk(self._names, namespace)
         paths = {id(one): path for path, one in found.items()}
         live = self._still_shared(paths)
@@ -88,6 +87,16 @@ class Mirror:
         self._bound = {name: get for name, get in self._bound.items() if name not in parts}
         for shared in self._shared.values():
             shared.stamp = None if id(shared.get()) in changed else shared.stamp
+
+    def flush_files(self) -> None:
+        """What is still in a buffer would end with this process."""
+        contents.flush_files(contents.walk(self._names | self._rebound(), self._namespace).values())
+
+    def _rebound(self) -> set[str]:
+        now = dict(self._namespace)
+        return {name for name in now if name not in self._bound or self._bound[name]() is not now[name]} - {
+            "__builtins__"
+        }
 
     def _still_shared(self, reachable: Mapping[int, str]) -> dict[int, Any]:
         live = {token: one for token, shared in self._shared.items() if (one := shared.get()) is not None}

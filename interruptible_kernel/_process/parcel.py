@@ -21,6 +21,7 @@ import cloudpickle
 from .._owner import is_our_file
 from .._state import kinds, randomness, sharded
 from .._state.kinds import SCALARS, Kind
+from .memory import Memories
 from .reducers import Reducers
 
 _TRIED_WHOLE = (Kind.IGNORED, Kind.ITERATOR)  # half of one would be of no use
@@ -49,6 +50,7 @@ class Packing:
     tokens: Mapping[int, object] = field(default_factory=dict)  # by id, for what the other side has too
     watched: Collection[int] = ()  # ids; those of them that travel are noted in `met`
     follows_globals: Callable[[str], bool] = lambda name: False  # whether to add a variable that a function uses
+    arrays: Collection[Any] = ()  # those that tensors may have been made from
     compacts: bool = False  # a small view leaves the rest of its memory behind
     shard_names: Mapping[tuple[Any, ...], str] | None = None  # given by a rank, whose distributed wrappers come off
     met: set[int] = field(default_factory=set)
@@ -81,7 +83,11 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, packing: Packing, *, is_trial: bool = False) -> None:
         self.parcel, self._file = Parcel([], b"", [], {}), io.BytesIO()
         super().__init__(self._file, 5, self.parcel.buffers.append)
-        self.reducers = Reducers(packing.namespace, packing.compacts, unwraps=packing.shard_names is not None)
+        self.reducers = Reducers(
+            packing.namespace,
+            Memories(packing.arrays, compacts=packing.compacts),
+            unwraps=packing.shard_names is not None,
+        )
         self.latest: object = None
         self._packing, self._is_trial = packing, is_trial
         self._own = {id(value): name for name, value in _each_process_has(packing.namespace).items()}

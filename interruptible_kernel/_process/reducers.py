@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import copyreg
-import ctypes
 import functools
 import marshal
-import mmap
-import pickle
-import sys
 import types
 import weakref
 from typing import Any
@@ -19,6 +15,7 @@ from torch.nn.utils import parametrize
 from .._state import kinds, randomness, sharded
 from .._store import copies
 from . import contents
+from .memory import Memories, Memory, as_tensor
 
 _FUNCTION_STATE = ("__defaults__", "__kwdefaults__", "__qualname__", "__module__", "__doc__", "__annotations__")
 _WRAPPED = {
@@ -30,10 +27,9 @@ _new: Any = copyreg.__newobj__  # type: ignore[attr-defined]
 
 
 class Reducers:
-    def __init__(self, namespace: dict[str, Any], compacts: bool, *, unwraps: bool) -> None:
+    def __init__(self, namespace: dict[str, Any], memories: Memories, *, unwraps: bool) -> None:
         self.globals: set[str] = set()  # that the notebook's functions met so far use
-        self._namespace, self._compacts, self._unwraps = namespace, compacts, unwraps
-        self._storages: dict[int, _Memory] = {}
+        self._namespace, self._memories, self._unwraps = namespace, memories, unwraps
 
     def belongs_to_the_rank(self, value: object) -> bool:
         """It would mean nothing without the process group."""
@@ -57,8 +53,8 @@ class Reducers:
                 return _cell, (), {"cell_contents": value.cell_contents}, None, None, _set_attributes
             except ValueError:
                 return _cell, ()
-        if cls is _Memory:
-            return _storage, (pickle.PickleBuffer(value.on_the_cpu()), str(value.storage.device))
+        if cls is Memory:
+            return self._memories.reduce(value)
         if cls is weakref.ref:
             return _reference, (value(),)
         if cls is torch.Generator:
@@ -73,9 +69,8 @@ class Reducers:
             return _new, (cls,), dict(vars(value))  # its own way drops a subclass's attributes
         if isinstance(value, torch.utils.data.DataLoader) and vars(value).get("_iterator") is not None:
             return _new, (cls,), vars(value) | {"_iterator": None}
-        if cls.__name__ == "memmap" and isinstance(value.base, mmap.mmap) and value.mode != "c":
-            mode, order = "r" if value.mode == "r" else "r+", "F" if value.flags.fnc else "C"
-            return sys.modules["numpy"].memmap, (value.filename, value.dtype, mode, value.offset, value.shape, order)
+        if kinds.kind_of(value) is kinds.Kind.ARRAY:
+            return self._memories.reduce_array(value)
         return NotImplemented
 
     def tensor(self, tensor: torch.Tensor, data: object) -> Any:
@@ -91,38 +86,12 @@ class Reducers:
             return NotImplemented
         if not copies.is_dense(tensor):
             return NotImplemented
-        is_sliver = 2 * tensor.nbytes < tensor.untyped_storage().nbytes()
-        source = tensor.detach().clone() if self._compacts and is_sliver else tensor
-        storage = source.untyped_storage()
-        memory = self._storages.setdefault(storage._cdata, _Memory(storage))
-        return self.tensor(
-            tensor, (memory, source.dtype, source.storage_offset(), tuple(source.shape), source.stride())
-        )
-
-
-class _Memory:
-    def __init__(self, storage: torch.UntypedStorage) -> None:
-        self.storage = storage
-
-    def on_the_cpu(self) -> Any:
-        storage = self.storage.cpu()
-        if not storage.nbytes():
-            return bytearray()
-        memory: Any = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
-        memory.owner = storage
-        return memory
-
-
-def _storage(data: Any, device: str) -> torch.UntypedStorage:
-    # A copy, aligned as torch aligns: which kernel runs, and so the last bits, can depend on that.
-    flat = torch.frombuffer(data, dtype=torch.uint8) if len(data) else torch.empty(0, dtype=torch.uint8, device="cpu")
-    return flat.to(device, copy=True).untyped_storage()
+        return self.tensor(tensor, self._memories.view(tensor))
 
 
 def _tensor(data: Any, is_parameter: bool, learns: bool) -> torch.Tensor:
     if isinstance(data, tuple):
-        storage, dtype, offset, shape, stride = data
-        data = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
+        data = as_tensor(*data)
     return torch.nn.Parameter(data, learns) if is_parameter else data.requires_grad_(learns)
 
 

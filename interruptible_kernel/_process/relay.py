@@ -17,7 +17,6 @@ from .._run.cell import Host
 from .._run.session import Session
 from .._run.status import State, Status
 from .._run.team import Team
-from .._state import kinds
 from . import luggage
 from .failures import Failure
 from .group import Group, PeerFailed
@@ -85,7 +84,6 @@ class Relay:
             self._report(session)
         if not self._is_abandoned:
             self._link.send("ended", self._outcome(session))
-            self._flush_writers(session)
 
     def _start(self) -> Session:
         job, own = self._job, self._job.luggage
@@ -159,6 +157,7 @@ class Relay:
     def _outcome(self, session: Session) -> Outcome:
         self._outlet.flush()
         self._send_status(session, "saving" if session.state._is_live else "ending")
+        self._mirror.flush_files()
         error = session.error
         outcome = Outcome(
             session.state,
@@ -176,14 +175,6 @@ class Relay:
             except Exception as problem:
                 outcome.results = _text.cause(problem)
         return outcome
-
-    def _flush_writers(self, session: Session) -> None:
-        """A file or SummaryWriter that the cell has left open would lose its last lines with this process."""
-        for name in {name for site in session.scope.sites for name in site.all_binds}:
-            value = session.marks.namespace.get(name)
-            if kinds.kind_of(value) in (kinds.Kind.FILE, kinds.Kind.IGNORED) and hasattr(type(value), "flush"):
-                with contextlib.suppress(Exception):
-                    value.flush()  # type: ignore[union-attr]
 
     # Requests
 

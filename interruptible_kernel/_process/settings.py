@@ -8,8 +8,10 @@ import importlib
 import logging
 import multiprocessing
 import operator
+import sys
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -40,9 +42,7 @@ class Settings:
             if (precision := torch.get_float32_matmul_precision()) != "highest":
                 self._calls.append(functools.partial(torch.set_float32_matmul_precision, precision))
         self._flags, self._hooks_made = _backend_flags(), torch.utils.hooks.RemovableHandle.next_id
-        root = logging.getLogger()
-        self._log_level = root.level
-        self._log_format = next((handler.formatter._fmt for handler in root.handlers if handler.formatter), None)
+        self._loggers = [_described(logger) for logger in _users_loggers()]
         self._filters = [one for one in warnings.filters if one[2].__module__ == "builtins"]
 
     def apply(self, *, is_spawned: bool) -> None:
@@ -61,8 +61,8 @@ class Settings:
         for name, value in self._flags.items() - _backend_flags().items():
             owner, _, last = name.rpartition(".")
             setattr(operator.attrgetter(owner)(torch.backends), last, value)
-        if self._log_format:
-            logging.basicConfig(level=self._log_level, format=self._log_format)
+        for logger in self._loggers:
+            _set_up(*logger)
         warnings.filters[:0] = [one for one in self._filters if one not in warnings.filters]  # type: ignore[index]
         if "numpy" in self._random:
             importlib.import_module("numpy")
@@ -76,3 +76,34 @@ def _backend_flags() -> dict[str, object]:
         with contextlib.suppress(AttributeError, RuntimeError):
             flags[name] = operator.attrgetter(name)(torch.backends)
     return flags
+
+
+def _users_loggers() -> list[logging.Logger]:
+    """A library sets up its own as it is imported, but not with a file."""
+    named = [one for one in logging.root.manager.loggerDict.values() if isinstance(one, logging.Logger)]
+    return [logging.root] + [
+        logger
+        for logger in named
+        if logger.name.partition(".")[0] not in {*sys.modules, "IPKernelApp"} - {"__main__"}
+        or any(isinstance(handler, logging.FileHandler) for handler in logger.handlers)
+    ]
+
+
+def _described(logger: logging.Logger) -> tuple[Any, ...]:
+    handlers = [
+        (getattr(one, "baseFilename", ""), one.level, one.formatter and (one.formatter._fmt, one.formatter.datefmt))
+        for one in logger.handlers
+        if isinstance(one, logging.StreamHandler)
+    ]
+    return logger.name, logger.level, logger.propagate, handlers
+
+
+def _set_up(name: str, level: int, propagates: bool, handlers: list[tuple[Any, ...]]) -> None:
+    logger = logging.getLogger(name)
+    logger.setLevel(level)
+    logger.propagate, logger.handlers = propagates, []
+    for file, handler_level, form in handlers:
+        handler = logging.FileHandler(file, encoding="utf-8", delay=True) if file else logging.StreamHandler()
+        handler.setLevel(handler_level)
+        handler.setFormatter(form and logging.Formatter(form[0], form[1], validate=False))
+        logger.addHandler(handler)

@@ -31,6 +31,7 @@ class Ending:
         self.was_restored = False
         self._session = session
         self._loop_end: Snapshot | None = None
+        self._can_go_on = False  # whether a resume could carry on from the loop's end
         self._addresses: list[tuple[Any, ...]] = []
         self._marks: list[Mark] = []
 
@@ -45,8 +46,10 @@ class Ending:
             saver.wait()
             snapshot.record["break"] = breaking_at and breaking_at.index
             self._addresses = list(map(_address, snapshot.tensors))
-            tensors = saver.staging.copy(snapshot.tensors)()
-            self._loop_end = dataclasses.replace(snapshot, tensors=tensors, objects={}, weights=[], originals=[])
+            self._loop_end = dataclasses.replace(
+                snapshot, originals=[], **saver.staging.copy(snapshot.copied_parts())()
+            )
+            self._can_go_on = breaking_at is None or not getattr(loop.site.node, "orelse", None)
             self._marks = [mark for open_frame in frame.stack() for mark in marks_of(open_frame)]
 
     def holds_the_staging(self) -> bool:
@@ -77,6 +80,7 @@ class Ending:
             session.look()
             return State.finished, summary
         session.look()
+        is_fresh = is_fresh or (isinstance(outcome, Exception) and self._save_the_loops_end())
         self._loop_end, self._marks = None, []
         at = session.status().position if is_fresh else f"step {session.step:,}"  # the bars may lag
         if isinstance(outcome, KeyboardInterrupt) and not session.tracer.has_stepped:
@@ -95,13 +99,21 @@ class Ending:
             return State.failed, ""
         return State.failed, self._failure(at, session.supervisor.explain(outcome), is_fresh)
 
+    def _save_the_loops_end(self) -> bool:
+        """An error in the code after the loop must not cost the training."""
+        session, snapshot = self._session, self._loop_end
+        if not (snapshot and self.holds_the_staging() and self._can_go_on and session.team.size == 1):
+            return False
+        session.try_to_save(lambda: session.saver.save(snapshot, in_background=False))
+        return session.save_error is None
+
     def _failure(self, at: str, explanation: str, is_fresh: bool) -> str:
         session = self._session
         if not session.tracer.has_stepped:
             return explanation and f"Failed before the first step.\n{explanation}\nSaved: nothing; no step had run."
         options, is_at_hand = session.options, not (session.options.is_apart or session.options.command)
         if is_fresh:
-            kept = f"The weights are between two steps, so nothing is lost: {session.checkpoint}."
+            kept = f"The checkpoint is from between two steps, so nothing is lost: {session.checkpoint}."
         else:
             torn = "Memory may hold half a step, so it was not saved. " * is_at_hand
             kept = torn + last_checkpoint(session.checkpoint)

@@ -44,6 +44,7 @@ class Replay:
         self.report = Report()
         self.revival = Revival(moment, tracer, marks, self.report, ranks)
         self.on_arrival: Callable[[Frame, Loop], None] = lambda frame, loop: None
+        self.has_been_left = False  # the innermost loop, by a `break`
         self.before_restoring: Callable[[], None] = lambda: None
         self.check: Callable[[], None] = lambda: None  # raises if the user has asked to stop
         self._records = moment.record["frames"]
@@ -178,7 +179,7 @@ class Replay:
             self.lose_the_way(frame)
         if not saved["inside"]:
             self.arrive(frame, loop, saved)
-            return None
+            return False if self.has_been_left else None
         self._catch_up(loop, saved)
         self._has_item = loop.is_inside = True
         if loop.site.kind == "While" and script.take(loop.site, frame.loops) is script.path and script.path:

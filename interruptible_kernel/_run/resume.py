@@ -134,6 +134,7 @@ class Resume:
             found.loop_end or found.moment, session.tracer, session.marks, session.baseline, session.team.size
         )
         replay.on_arrival, replay.check = self._arrive, self._check
+        replay.has_been_left = not found.is_finished and found.moment.record.get("break") is not None
         saved = replay.revival.moment.record.get("replicas", {})
         replay.before_restoring = lambda: session.replicas.restore(saved, replay.report.reasons)
         session.tracer.chance.on_progress = self._show_progress

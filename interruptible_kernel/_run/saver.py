@@ -94,7 +94,7 @@ class Saver:
         """On failure `control.save_error` says why."""
         self.wait()
         self._describe(snapshot)
-        tensors = {"objects": snapshot.objects, "tensors": snapshot.tensors, "weights": snapshot.weights}
+        tensors = snapshot.copied_parts()
         if not (
             in_background and self.has_room_for(sum(tensor.numel() * tensor.itemsize for tensor in snapshot.tensors))
         ):

@@ -47,6 +47,9 @@ class Snapshot:
     frozen: int  # bytes of frozen weights, if they dwarf the rest
     shards: dict[str, tuple[Any, ...]]  # by name: the place in `tensors` of this rank's part, the shape, the offset
 
+    def copied_parts(self) -> dict[str, Any]:
+        return {"objects": self.objects, "tensors": self.tensors, "weights": self.weights}
+
     def contents(self) -> dict[str, Any]:
         return {
             "step": self.step,

@@ -279,6 +279,8 @@ def functions_of(value: object) -> Iterator[types.FunctionType]:
 def _code_parts(value: Any) -> dict[str, Any]:
     if isinstance(value, types.MethodType):
         return {"__self__": value.__self__, "__func__": value.__func__}
+    if isinstance(value, types.BuiltinMethodType) and kind_of(value.__self__) in (Kind.SEQUENCE, Kind.MAPPING):
+        return {"<self>": value.__self__}  # as in `record = history.append`
     if isinstance(value, functools.partial):
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
     if isinstance(value, types.ModuleType):
