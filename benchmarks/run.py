@@ -69,21 +69,12 @@ def checkpoints(kernel):
     kernel.must("time.sleep(2)")
     extra = kernel.value("memory() - memory_before")
     peers = {name: lambda name=name: kernel.value(f"peer({name!r})") for name in kernel.value("list(PEERS)")}
-    show("Stall per periodic checkpoint", in_turn(ours=lambda: kernel.value("periodic_stall()"), **peers))
-    stalls = {
-        name: lambda code=code: kernel.value(code)
-        for name, code in (
-            ("ours", "slow_stall(True)"),
-            ("no overlap", "slow_stall(False)"),
-            ("memcpy", "peer('memcpy')"),
-        )
-    }
-    show("The same with a forward pass of 150 ms", in_turn(**stalls))
+    show("Stall per periodic checkpoint", in_turn(5, ours=lambda: kernel.value("periodic_stall()"), **peers))
     peers = {
         name: lambda name=name: kernel.value(f"peer({name!r})")
         for name in ("torch.save with fsync", "raw direct write")
     }
-    show("Interrupt to a paused run", in_turn(ours=lambda: kernel.value("pause_time()"), **peers))
+    show("Interrupt to a paused run", in_turn(5, ours=lambda: kernel.value("pause_time()"), **peers))
     show(
         "Step during a write",
         in_turn(ours=lambda: kernel.value("step_time(True)"), no_write=lambda: kernel.value("step_time(False)")),

@@ -107,13 +107,12 @@ def drop_large_state():
     os.bench.clear()
 
 
-os.bench = {"ends": [], "passes": 1}  # out of a checkpoint's reach
+os.bench = {"ends": []}  # out of a checkpoint's reach
 
 
 def large_step():
     """A few milliseconds of work on a small part of a large state."""
-    for _ in range(os.bench["passes"]):
-        large[0](inputs).square().mean().backward()
+    large[0](inputs).square().mean().backward()
     large_opt.step()
     large_opt.zero_grad()
     os.bench["ends"].append(time.perf_counter())
@@ -129,7 +128,7 @@ def _periodic_checkpoint():
     session, ends = ik.get()._control, os.bench["ends"]
     session.resume()
     session.saver.wait()
-    time.sleep(0.1 + 0.01 * os.bench["passes"])
+    time.sleep(0.1)
     before, first = session.checkpoint, len(ends) - 1
     session.saver.due_time, session.attention = 0, True
     while session.checkpoint is before:
@@ -139,17 +138,6 @@ def _periodic_checkpoint():
 
 def periodic_stall():
     return max(_periodic_checkpoint()) - step_time(False)
-
-
-def slow_stall(overlaps):
-    """What a checkpoint adds to the whole step, with and without copying during the forward pass."""
-    overlap, os.bench["passes"] = ik.get()._control._overlap, 25
-    overlap.is_allowed = overlaps
-    gaps = _periodic_checkpoint()
-    time.sleep(1.5)
-    ends = os.bench["ends"][-5:]
-    overlap.is_allowed, os.bench["passes"] = True, 1
-    return max(gaps[:3]) - (ends[-1] - ends[0]) / 4
 
 
 def step_time(during_a_write):
@@ -167,6 +155,7 @@ def step_time(during_a_write):
 def pause_time():
     ik.get().resume()
     ik.get()._control.saver.wait()
+    os.sync()  # as for the peers: the disk has finished with the files that were deleted
     time.sleep(0.1)
     ik.get().pause()
     return time.perf_counter() - os.bench["ends"][-1]

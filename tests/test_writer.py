@@ -3,7 +3,6 @@
 import errno
 import os
 import random
-import time
 import zipfile
 
 import pytest
@@ -11,9 +10,8 @@ import torch
 from lab import Lab
 
 import interruptible_kernel as ik
-from interruptible_kernel._health import resources
 from interruptible_kernel._run.options import Every
-from interruptible_kernel._store import archive, direct, staging
+from interruptible_kernel._store import archive, direct
 from interruptible_kernel._store.staging import Staging
 
 pytestmark = pytest.mark.oldest
@@ -115,26 +113,3 @@ def test_a_resume_on_a_gpu_is_exact(tmp_path):
     lab = Lab(tmp_path, setup, seed=1)
     lab.train(cell, resume=True)
     assert lab.digest("model, opt") == plain
-
-
-@pytest.mark.parametrize("meddles", [False, True], ids=["by its step", "by other code too"])
-def test_optimizer_state_that_is_copied_during_the_next_step_is_of_the_step_before(tmp_path, monkeypatch, meddles):
-    def slowly(targets, sources):
-        time.sleep(0.03)  # so that the next step is always under way
-        late.append(len(sources))
-        copy_all(targets, sources)
-
-    late, copy_all = [], staging._copy_all
-    monkeypatch.setattr(staging, "_copy_all", slowly)
-    monkeypatch.setattr(resources, "cores", lambda: 8)
-    lab = Lab(
-        tmp_path, "weight = torch.zeros(100_000, requires_grad=True)\nopt = torch.optim.SGD([weight], 1, momentum=1)"
-    )
-    if meddles:
-        lab.plan = {tick: lambda: lab["opt"].state[lab["weight"]]["momentum_buffer"].add_(1) for tick in range(2, 41)}
-    cell = "for step in range(40):\n  tick(); opt.zero_grad(); weight.sum().backward(); opt.step(); time.sleep(0.01)"
-    lab.train(cell, every=Every(2, None), keep=99)
-    saved = [ik.load(path) for path in tmp_path.rglob("step-*.pt")]
-    buffers = [(one["step"], set(one["objects"]["opt"]["state"][0]["momentum_buffer"].tolist())) for one in saved]
-    assert buffers == [(step, {2 * step - 1 if meddles else step}) for step, _ in buffers]
-    assert (len(saved) > 1, late[:2], lab.session.saver.is_wary) == (True, [1, 1], meddles)

@@ -36,7 +36,6 @@ class Saver:
         self.folder = acquire(control.options) if team.is_leader else RunFolder(control.options.run_folder)
         self.attempt: Attempt | None = None
         self.staging = Staging()
-        self.is_wary = False  # the run changes its optimizers' state by hand
         self.due_step = math.inf
         self.due_time = math.inf
         self._control, self._metrics, self._team = control, metrics, team
@@ -105,12 +104,8 @@ class Saver:
         copied = self.staging.copy(tensors)
 
         def write() -> None:
-            self.staging.finish_late_copies()
-            if self.staging.is_spoiled and not self.is_wary:
-                self.is_wary, self.due_step = True, 0  # at once, and this time with no late copies
-            else:
-                self._write(snapshot, copied, {})
-                self._tidy()
+            self._write(snapshot, copied, {})
+            self._tidy()
 
         self.staging.expect(snapshot.originals)
         snapshot.originals, self._has_waited = [], False

@@ -38,7 +38,6 @@ from .frames import Frame, Loop, Role
 from .loop_hooks import Unwind
 from .metrics import Metrics
 from .options import Options
-from .overlap import Overlap
 from .pausing import Pausing
 from .progress import Clock, Progress
 from .replicas import Replicas
@@ -78,7 +77,6 @@ class Session(Control):
         self.tracking = Tracking(self.figures, self.marks, options.track)
         self.ending, self.supervisor = Ending(self), Supervisor(self)
         self._pausing, self.replicas = Pausing(self), Replicas(self.marks)
-        self._overlap = Overlap(self.marks, self.scope)
         self._settings, self._context = thread.torch_settings(), contextvars.copy_context()
         self._can_abort, self.is_torn = True, False
         self._is_fresh = False  # whether the newest checkpoint is of this very moment
@@ -320,8 +318,7 @@ class Session(Control):
     def _save_in_passing(self) -> None:
         started, staging, is_copied = time.monotonic(), self.saver.staging, not self.ending.holds_the_staging()
         if is_copied:
-            may_overlap = not self.saver.is_wary and self.team.size == 1
-            staging.start_copying(self._overlap.arrange(staging.finish_late_copies) if may_overlap else ())
+            staging.start_copying()
         self.try_to_save(lambda: self.saver.save(self.snapshot(), in_background=is_copied))
         staging.forget_head_start()
         self.saver.schedule(self.step, time.monotonic() - started)
@@ -431,7 +428,6 @@ class Session(Control):
             tracer.chance.loaders.end_workers(spared, at_once=state is State.failed)
         self.supervisor.close()
         self.saver.close()
-        self._overlap.close()
         self.tracking.release()
         self.progress.release()
         tracer.release()

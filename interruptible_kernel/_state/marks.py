@@ -158,9 +158,6 @@ class Marks:
             self._by_origin.pop(mark.origin, None)
             self._generators.pop(mark.origin, None)
 
-    def objects(self) -> list[Any]:
-        return [mark.get() for mark in list(self._by_id.values())]
-
     def of_sharded_modules(self) -> list[Mark]:
         marks = list(self._by_id.values()) if "torch.distributed.fsdp" in sys.modules else []
         return [mark for mark in marks if mark.kind is Kind.MODULE and sharded.is_taken_over(mark.get())]

@@ -10,7 +10,7 @@ import ctypes
 import mmap
 import threading
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from . import copies
 from .direct import address_of
 
 _HEADROOM = 1.02
-WORTH_A_HEAD_START = 2**16  # bytes
+_WORTH_A_HEAD_START = 2**16  # bytes
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -27,8 +27,6 @@ class Staging:
     def __init__(self) -> None:
         self._memory: torch.Tensor | None = None
         self._work: threading.Thread | None = None
-        self._late_work: threading.Thread | None = None
-        self.is_spoiled = False  # a patient tensor changed while it was being copied
         self._is_pinned = False
         self._expected: list[weakref.ref[torch.Tensor]] = []
         self._ahead: dict[tuple[int, int], int] = {}  # where each stretch of memory that had a head start went
@@ -58,7 +56,6 @@ class Staging:
 
     def release(self) -> None:
         self._finish_work()
-        self.finish_late_copies()
         if self._is_pinned and self._memory is not None:
             torch.cuda.cudart().cudaHostUnregister(self._memory.data_ptr())
         self._memory, self._is_pinned = None, False
@@ -68,21 +65,16 @@ class Staging:
         large = [
             t
             for t in tensors
-            if type(t) in _PLAIN and t.is_cpu and copies.is_dense(t) and t.nbytes >= WORTH_A_HEAD_START
+            if type(t) in _PLAIN and t.is_cpu and copies.is_dense(t) and t.nbytes >= _WORTH_A_HEAD_START
         ]
         self._expected = [weakref.ref(tensor) for tensor in large]
 
-    def start_copying(self, patient: Collection[int] = ()) -> None:
-        """Copy the expected tensors on another core, while this thread works out what the checkpoint holds.
-
-        `copy` does not wait for those whose ids are `patient`: they must not change before `finish_late_copies`.
-        """
+    def start_copying(self) -> None:
+        """Copy the expected tensors on another core, while this thread works out what the checkpoint holds."""
         self._finish_work()
-        self.finish_late_copies()
-        late = 0
         sources, targets, self._ahead, self._used = [], [], {}, 0
-        expected = [reference() for reference in self._expected] if self._memory is not None else []
-        for tensor in sorted(expected, key=lambda tensor: id(tensor) in patient):
+        for reference in self._expected if self._memory is not None else ():
+            tensor = reference()
             if (
                 tensor is None
                 or not tensor.is_cpu
@@ -94,29 +86,13 @@ class Staging:
             sources.append(tensor.detach())
             targets.append(self._used)
             self._used += _aligned(tensor.nbytes)
-            late += id(tensor) in patient
         if sources and (memory := self._memory) is not None:
+            # One call for all of them, since every return to Python would wait for this thread's turn to end.
             views = [
                 memory[at : at + t.nbytes].view(t.dtype).view(t.shape) for at, t in zip(targets, sources, strict=True)
             ]
-            split = len(sources) - late
-            self._work = threading.Thread(target=_copy_all, args=(views[:split], sources[:split]), name="train-staging")
+            self._work = threading.Thread(target=torch._foreach_copy_, args=(views, sources), name="train-staging")
             self._work.start()
-            if late:
-                arguments = self._work, views[split:], sources[split:], [t._version for t in sources[split:]]
-                self._late_work = threading.Thread(target=self._copy_late, args=arguments, name="train-staging")
-                self._late_work.start()
-
-    def finish_late_copies(self) -> None:
-        if work := self._late_work:
-            work.join()
-
-    def _copy_late(
-        self, earlier: threading.Thread, views: list[torch.Tensor], sources: list[torch.Tensor], versions: list[int]
-    ) -> None:
-        earlier.join()
-        _copy_all(views, sources)
-        self.is_spoiled |= versions != [source._version for source in sources]
 
     def forget_head_start(self) -> None:
         self._ahead, self._used = {}, 0
@@ -130,8 +106,6 @@ class Staging:
             self.forget_head_start()
             starts, size = self._lay_out(regions)
             self.reserve(size)
-        if not self._used:
-            self.finish_late_copies()
         views = {
             id(t): (region, start, region.view(t))
             for region, start in zip(regions, starts, strict=True)
@@ -182,12 +156,6 @@ class Staging:
         with torch.cuda.stream(stream):
             target.view(source.dtype).copy_(source, non_blocking=True)
         transfers.callback(lambda kept=source: stream.synchronize())  # type: ignore[misc]
-
-
-def _copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """In one call, since every return to Python would wait for the training thread's turn to end."""
-    if sources:
-        torch._foreach_copy_(targets, sources)
 
 
 def _aligned(size: int) -> int:
