@@ -8,7 +8,6 @@ from lab import HERE, Lab
 
 import interruptible_kernel as ik
 
-pytestmark = pytest.mark.oldest
 
 # Only exact arithmetic, so that the result is the same on any machine.
 SETUP = """
@@ -31,6 +30,7 @@ recent = fit(collections.deque(maxlen=3))
 """
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("name", ["1-stopped.pt", "1-finished.pt"])
 def test_format_1(name, tmp_path):
     path = shutil.copy(HERE / "formats" / name, tmp_path / "saved.pt")
@@ -40,3 +40,27 @@ def test_format_1(name, tmp_path):
     lab = Lab(tmp_path, SETUP, seed=1)
     lab.train(CELL, source=path)
     assert lab.digest("model, opt, list(map(float, recent))") == plain
+
+
+SHARDED = """
+import torch.distributed.fsdp
+torch.distributed.init_process_group("gloo")
+torch.manual_seed(0)
+model = torch.distributed.fsdp.fully_shard(nn.Linear(8, 3))
+opt = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+torch.manual_seed(torch.distributed.get_rank())
+for step in range(6):
+    learn(model, opt, torch.randn(4, 8), torch.randint(3, [4]))
+    if step == 1 and os.path.exists("stop"):
+        __import__("interruptible_kernel").get().stop()
+"""
+
+
+def test_format_1_with_ranks_and_shards(kernel, tmp_path):
+    (path,) = shutil.copytree(HERE / "formats/1-sharded", tmp_path / "saved").glob("*.pt")
+    assert ik.load(path)["objects"]["model"]["weight"].shape == (3, 8)
+    assert "stays in" not in kernel.must(f"%%train --nproc 2\n{SHARDED}")
+    kernel.must("model.load_state_dict(model.state_dict()); model(X)")
+    plain, ticks = kernel.value("digest((model, opt))"), kernel.ticks
+    kernel.must(f"%%train --nproc 2 --from {path}\n{SHARDED}")
+    assert (kernel.value("digest((model, opt))"), kernel.ticks - ticks) == (plain, 2 * (6 - ik.load(path)["step"]))

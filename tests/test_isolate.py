@@ -213,6 +213,21 @@ def test_a_crash_leaves_the_kernel_and_says_what_the_objects_hold(kernel, flags,
     assert "died" not in kernel.must("%reload_ext interruptible_kernel")
 
 
+def test_a_workers_crash_is_retried_and_results_that_cannot_be_unpickled_give_way_to_the_checkpoint(kernel):
+    kernel.must(f"""{CRASH}
+class Crashing(Dataset):
+    def __len__(self): return 96
+    def __getitem__(self, index): return crash_once(index == 50) or train_set[index]
+class Poison:
+    def __reduce__(self): return int, ("x",)
+loader = DataLoader(Crashing(), 16, num_workers=1)
+""")
+    said = kernel.must(f"%%train --isolate --retries 1\n{loop(1)}poison = Poison()")
+    texts = "SIGSEGV", "retry 1 of 1", "`poison` cannot be unpickled", "hold the last checkpoint, of step 6"
+    assert [text for text in texts if text not in said] == []
+    assert kernel.value("digest(model) == digest(ik.load(ik.get().checkpoint)['objects']['model'])")
+
+
 def test_an_error_shows_the_users_lines_and_the_run_goes_on_after_a_fix(kernel, tmp_path):
     kernel.must("def check(step):\n    if step == 8: {}['absent']")
     said = kernel.fails(f"%%train --isolate --every 1 --retries 1\n{COUNTED.format('check(step); time.sleep(0.05)')}")

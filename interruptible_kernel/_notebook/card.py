@@ -83,5 +83,5 @@ def _facts(facts: list[tuple[str, str]], classes: str) -> str:
 
 def _alert(tone: str, text: str) -> str:
     """The first line or two: the whole notice is in the cell's output."""
-    brief = _text.clip(" ".join(line.strip(" -") for line in text.strip().splitlines()[:2]), 240)
+    brief = _text.clip(" ".join(line.strip(" -") for line in text.strip().splitlines()[:2]).removesuffix(" at:"), 240)
     return f'<div class="ik-alert ik-{tone}">⚠ {chart.plain(brief.replace("`", ""))}</div>'

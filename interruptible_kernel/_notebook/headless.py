@@ -20,6 +20,7 @@ from .._run.options import Options
 from .._run.registry import Run
 from .._run.status import State
 from .._run.team import Team
+from .._store.attempts import Attempt, RunFolder
 from . import arguments, extension, ipynb
 from .magics import CELL_FLAGS
 from .notebook import Notebook
@@ -82,6 +83,10 @@ def _run_cells(shell: Any, notebook: Headless, cells: dict[int, str]) -> int:
             print(f"Cell {number} failed (`{first_line}`), so those after it were not run.", file=sys.stderr)
             return FAILED
     return FINISHED
+
+
+def _latest_attempt(options: Options) -> Attempt | None:
+    return next((one for one in reversed(RunFolder(options.run_folder).attempts()) if one.last), None)
 
 
 def _end_workers() -> None:
@@ -147,18 +152,12 @@ class Headless(Notebook):
         return Group()
 
     def _resuming(self, options: Options) -> Options:
-        from .._store.attempts import RunFolder
-
-        attempt = next((one for one in reversed(RunFolder(options.run_folder).attempts()) if one.last), None)
-        if attempt is None or attempt.last is None:
+        attempt = _latest_attempt(options)
+        if attempt is None:
             return dataclasses.replace(options, resume=True)
         before = self._before
-        if (
-            before
-            and before.checkpoint
-            and before.options.name != options.name
-            and attempt.last.time < before.checkpoint.time
-        ):
+        above = _latest_attempt(before.options) if before and before.options.name != options.name else None
+        if before and above and attempt.checkpoints[-1].time < above.checkpoints[-1].time:
             print(f"The checkpoints of `{options.name}` are older than the result of `{before.options.name}` above it.")
             return options
         source = options.source

@@ -147,7 +147,7 @@ def set_gradient_and_hooks(tensor: torch.Tensor, grad: object, hooks: dict[str, 
 def attributes_of_module(module: torch.nn.Module, *, alone: bool = False) -> dict[str, Any]:
     """Without FSDP2's own. `alone` is for a module that travels without a twin, and so takes its hooks along."""
     found = {name: part for name, part in vars(module).items() if not sharded.is_bookkeeping(name)}
-    for name in ("_forward_hooks", "_forward_pre_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks") * alone:
+    for name in [name for name, part in found.items() if alone and name.endswith("_hooks") and isinstance(part, dict)]:
         found[name] = collections.OrderedDict(_parts(found[name], Kind.MAPPING))
     return found
 

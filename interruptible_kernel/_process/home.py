@@ -101,7 +101,7 @@ class Home:
 
     def fall_back(self, checkpoint: Written | None) -> str:
         """For a run that has left no results. Say which state the notebook's objects hold."""
-        problem = ""
+        problem, self._stamps, self._names = "", {}, frozenset()
         if checkpoint and checkpoint.step != self._step:
             try:
                 gaps = self._load(checkpoint.path)

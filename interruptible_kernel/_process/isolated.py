@@ -273,7 +273,8 @@ class Isolated(Control):
             except Exception as error:
                 problem = _text.cause(error)
         problem = problem and f"The results could not be brought back whole: {problem}. "
-        return f"{outcome.summary}\n{problem}{self._home.fall_back(self.checkpoint)}".lstrip()
+        unheard = " Changes made during this pause will not reach the run." * (outcome.state is State.paused)
+        return f"{outcome.summary}\n{problem}{self._home.fall_back(self.checkpoint)}{unheard}".lstrip()
 
     def _on_report(self, rank: int, report: Report) -> None:
         self._reports[rank] = report
