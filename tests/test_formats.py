@@ -8,7 +8,6 @@ from lab import HERE, Lab
 
 import interruptible_kernel as ik
 
-
 # Only exact arithmetic, so that the result is the same on any machine.
 SETUP = """
 model = nn.Linear(2, 1)
@@ -45,12 +44,16 @@ def test_format_1(name, tmp_path):
 SHARDED = """
 import torch.distributed.fsdp
 torch.distributed.init_process_group("gloo")
-torch.manual_seed(0)
-model = torch.distributed.fsdp.fully_shard(nn.Linear(8, 3))
-opt = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+model = nn.Linear(8, 3, bias=False)
+nn.init.ones_(model.weight)
+torch.distributed.fsdp.fully_shard(model)
+opt = torch.optim.SGD(model.parameters(), 0.25, momentum=0.5)
 torch.manual_seed(torch.distributed.get_rank())
 for step in range(6):
-    learn(model, opt, torch.randn(4, 8), torch.randint(3, [4]))
+    opt.zero_grad()
+    (model(torch.randint(9, [4, 8]).float()) * torch.randint(9, [3])).sum().backward()
+    tick()
+    opt.step()
     if step == 1 and os.path.exists("stop"):
         __import__("interruptible_kernel").get().stop()
 """
