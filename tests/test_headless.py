@@ -130,7 +130,12 @@ def test_exit_codes(tmp_path):
 
 def test_resume_skips_finished_cells_and_never_takes_a_stale_result(tmp_path):
     first = "%%train first --isolate\nfor step in range(3): total = step + int(os.environ['CASE_SEED'])"
-    cells = "import os", first, "%%train second\nfor _ in range(2): total *= 10", "print('total', total)"
+    cells = (
+        "import os\n" + "%reload_ext interruptible_kernel\n" * 2,
+        first,
+        "%%train second\nfor _ in range(2): total *= 10",
+        "print('total', total)",
+    )
     (tmp_path / "job.ipynb").write_text(json.dumps(notebook(*cells)))
     with running(*COMMAND, "job.ipynb") as process:
         assert "total 200" in outcome(process)[1]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 from IPython.core.prefilter import PrefilterChecker
@@ -11,24 +10,33 @@ from IPython.core.prefilter import PrefilterChecker
 from .magics import TrainMagics
 from .notebook import Notebook
 
-_loaded: dict[Any, contextlib.ExitStack] = {}
+_loaded: dict[Any, contextlib.ExitStack | None] = {}
 
 
-def load(shell: Any, new_notebook: Callable[[contextlib.ExitStack], Notebook] | None = None) -> Notebook | None:
+def load(shell: Any) -> None:
     if shell in _loaded:
-        return None
+        return
     with contextlib.ExitStack() as undo:
-        notebook = new_notebook(undo) if new_notebook else Notebook(shell, undo)
-        magics = TrainMagics(shell, notebook)
-        _register(shell, magics, undo)
-        magics.tell_of_crashes()
-        undo.callback(notebook.stop_live_run)
+        _serve(shell, Notebook(shell, undo), undo)
         _loaded[shell] = undo.pop_all()
-    return notebook
+
+
+def load_for_good(shell: Any, notebook: Notebook) -> None:
+    """For the command line, whose options a `%reload_ext` in the notebook must not undo."""
+    _serve(shell, notebook, contextlib.ExitStack())
+    _loaded[shell] = None
+
+
+def _serve(shell: Any, notebook: Notebook, undo: contextlib.ExitStack) -> None:
+    magics = TrainMagics(shell, notebook)
+    _register(shell, magics, undo)
+    magics.tell_of_crashes()
+    undo.callback(notebook.stop_live_run)
 
 
 def unload(shell: Any) -> None:
-    if undo := _loaded.pop(shell, None):
+    if undo := _loaded.get(shell):
+        del _loaded[shell]
         undo.close()
 
 

@@ -43,8 +43,8 @@ def run(path: Path, *, resume: bool) -> int:
         stream.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     shell = PlainShell.start()
     shell.user_ns["__session__"] = str(path)
-    notebook = extension.load(shell, lambda undo: Headless(shell, undo, command, resume))
-    assert isinstance(notebook, Headless)
+    notebook = Headless(shell, command, resume)
+    extension.load_for_good(shell, notebook)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, notebook.terminate)
     try:
@@ -97,8 +97,9 @@ def _end_workers() -> None:
 
 
 class Headless(Notebook):
-    def __init__(self, shell: Any, undo: contextlib.ExitStack, command: str, resumes: bool) -> None:
-        super().__init__(shell, undo)
+    def __init__(self, shell: Any, command: str, resumes: bool) -> None:
+        self._patches = contextlib.ExitStack()  # kept, since dropping it would undo them
+        super().__init__(shell, self._patches)
         self.is_terminated = False
         self._resumes, self._process = resumes, os.getpid()
         self._is_a_rank = "TORCHELASTIC_RUN_ID" in os.environ or int(os.environ.get("WORLD_SIZE", "1")) > 1
