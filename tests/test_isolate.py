@@ -74,7 +74,7 @@ def later(): return len(history)
 del doomed
 logging.info("logged")
 !echo from a shell
-display({{"shown": 1}})
+display({"shown": 1})
 plt.plot([1, 2]); plt.show()
 rows = (row for row in range(3))
 for epoch in tqdm(range(10**6)):
@@ -243,10 +243,12 @@ def test_an_error_shows_the_users_lines_and_the_run_goes_on_after_a_fix(kernel, 
 
 def test_force_gets_out_of_native_code_that_holds_the_interpreter(kernel):
     kernel.must("import ctypes; loader = DataLoader(train_set, 16, num_workers=2)")
-    kernel.must(f"%%train --isolate --background\n{COUNTED.format('step == 3 and ctypes.PyDLL(None).sleep(1000)')}")
-    kernel.until(lambda: kernel.ticks == 3)
-    assert "their first state" in kernel.must("%train stop --force")
-    assert (kernel.value("str(ik.get().state)"), children(kernel)) == ("stopped", [])
+    stuck = "step == 3 and (open('stuck', 'w').close(), ctypes.PyDLL(None).sleep(1000))"
+    kernel.must(f"%%train --isolate --background\n{COUNTED.format(stuck)}")
+    kernel.until((kernel.folder / "stuck").exists)
+    said = kernel.must("%train stop --force")
+    assert ("Stopped at step 2." in said, "their first state" in said) == (True, True), said
+    assert (kernel.value("str(ik.get().state), ik.get().step"), children(kernel)) == (("stopped", 2), [])
 
 
 def test_an_interrupt_before_the_first_step_and_a_question(kernel):

@@ -217,6 +217,8 @@ class Isolated(Control):
             for _ in range(crew.size):
                 self._acknowledgements.put("")
             sending.join()
+            if self._is_aborted:
+                self._retries.note_kill()
             self._retries.clear_up()
         return None if outcome and self._retries.blames_a_worker(outcome) else outcome
 

@@ -43,6 +43,14 @@ class Retries:
         control.latest = dataclasses.replace(control.latest, step=step)
         self._deaths.append(step)
 
+    def note_kill(self) -> None:
+        """After a stop by force. The last report may be many steps old; the record is not."""
+        control = self._control
+        folder = crashes.folder_of(control.options.run_folder, 0)
+        with contextlib.suppress(OSError):
+            if (folder / "run.json").stat().st_mtime >= self._began:
+                control.latest = dataclasses.replace(control.latest, step=max(control.step, crashes.step_in(folder)))
+
     def blames_a_worker(self, outcome: Outcome) -> bool:
         """Whether this failure is the crash of a loader's worker, and is to be retried as any other crash."""
         is_crash = bool(outcome.failure and _WORKER_DIED.search(outcome.failure.text))
