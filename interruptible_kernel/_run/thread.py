@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import gc
+import operator
 import signal
 import sys
 import threading
@@ -71,8 +73,34 @@ def raise_in(thread: threading.Thread, error: type[BaseException]) -> None:
 
 
 def stack_of(thread: threading.Thread) -> list[traceback.FrameSummary]:
-    frame = sys._current_frames().get(thread.ident or 0)
-    return list(traceback.extract_stack(frame)) if frame else []
+    frames = reversed(_frames_of(thread))
+    return list(
+        traceback.StackSummary.extract((frame, frame.f_lineno or frame.f_code.co_firstlineno) for frame in frames)
+    )
+
+
+def _frames_of(thread: threading.Thread) -> list[types.FrameType]:
+    """Innermost first, taken at one instant.
+
+    On Python 3.11, asking for a frame may start a garbage collection, and freeing a tensor lets the thread run on and
+    leave that frame. The result is a segfault or a deadlock. So the collector is off, and all four actions run inside
+    one call to C, where no other thread can see it off, or fork with it off.
+    """
+    frames: list[Any] = []
+    innermost = map(operator.methodcaller("get", thread.ident), map(operator.call, [sys._current_frames]))
+    callers = map(operator.attrgetter("f_back"), filter(None, frames))  # reads the list as it grows
+    actions: list[Callable[[], None]] = [
+        gc.disable,
+        functools.partial(frames.extend, innermost),
+        functools.partial(frames.extend, callers),
+    ]
+    restore = gc.enable if gc.isenabled() else gc.disable
+    try:
+        list(map(operator.call, [*actions, restore]))
+    except BaseException:
+        restore()
+        raise
+    return frames[:-1]
 
 
 def without_our_frames(error: BaseException) -> BaseException:
