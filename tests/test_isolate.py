@@ -95,7 +95,8 @@ len(history)
     ] == []
     assert "Warning" not in cell.text
     assert any("image/png" in shown["data"] for shown in cell.of_kind("display_data"))
-    assert any(state.get("_model_name") == "FloatProgressModel" for state in kernel.widgets.values())
+    (bar,) = (state for state in kernel.widgets.values() if state.get("_model_name") == "FloatProgressModel")
+    assert bar["max"] == 10**6
     step, path = kernel.value("ik.get().step"), kernel.value("str(ik.get().checkpoint)")
     assert kernel.value("len(history), meter.count, later(), len(ik.get().metrics['step'])") == (step,) * 4
     assert kernel.value("same is model and weight is model[0].weight and weight in opt.state and 'doomed' not in dir()")
@@ -105,6 +106,7 @@ len(history)
     said = kernel.must("%train resume")
     assert "Finished" in said
     assert said.rstrip().endswith(str(kernel.value("len(history)")))
+    assert bar["bar_style"] == "danger"  # tqdm's mark for a loop that was left early
     assert kernel.value("rate, model.training, type(made) is Made, Made.pid != os.getpid()") == (0.5, True, True, True)
     assert children(kernel) == []
 
@@ -167,10 +169,13 @@ def test_what_cannot_cross_is_named_before_training(kernel, method, setup, named
 
 def test_a_fork_is_used_only_where_it_can_train(kernel):
     kernel.must("from interruptible_kernel._process.crew import *; from unittest.mock import patch")
-    assert kernel.value("choose_start_method(''), fork_can_train()") == ("fork", True)
-    kernel.must("with patch('torch.cuda.is_initialized', lambda: True): chosen = choose_start_method('')")
-    kernel.must("with patch('torch.cuda._is_in_bad_fork', lambda: True): can = fork_can_train()")
-    assert kernel.value("chosen, can") == ("spawn", False)
+    kernel.must("""def choose(gpus=1, started=False, spoilt=False):
+    answers = dict(device_count=lambda: gpus, is_initialized=lambda: started, _is_in_bad_fork=lambda: spoilt)
+    with patch.multiple("torch.cuda", **answers):
+        return choose_start_method("")
+""")
+    assert kernel.value("choose(), choose(gpus=0, spoilt=True)") == ("fork", "fork")
+    assert kernel.value("choose(started=True), choose(spoilt=True)") == ("spawn", "spawn")
 
 
 def test_a_fork_survives_threads_and_persistent_workers_of_the_kernel(kernel):

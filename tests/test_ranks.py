@@ -76,8 +76,8 @@ def test_two_ranks_interrupted_and_resumed_in_a_new_kernel_equal_two_undisturbed
     request = kernel.start(f"%%train --nproc 2\n{cell()}")
     kernel.until_ticks(15)
     family = psutil.Process(kernel.pid).children(recursive=True)
-    listening = [one.laddr.ip for member in family for one in member.net_connections() if one.status == "LISTEN"]
-    assert set(listening) == {"127.0.0.1"}
+    sockets = getattr(psutil.Process, "net_connections", None) or psutil.Process.connections  # before psutil 6
+    assert {one.laddr.ip for member in family for one in sockets(member) if one.status == "LISTEN"} == {"127.0.0.1"}
     kernel.interrupt()
     assert "Paused at" in request.wait().text
     path = kernel.value("str(ik.get().checkpoint)")

@@ -69,24 +69,29 @@ class _Publisher(DisplayPublisher):
 
 def _forward_widgets(shell: Any, outlet: Outlet) -> None:
     """One way only: a bar moves, and a button does nothing."""
-    if kernel := getattr(shell, "kernel", None):
 
-        def send(socket: object, kind: Any, content: Any = None, *more: Any, **keywords: Any) -> None:
-            if isinstance(kind, str) and kind.startswith("comm_"):
-                outlet.publish(kind, content, keywords.get("metadata"), keywords.get("buffers"))
+    def send(socket: object, kind: Any, content: Any = None, *more: Any, **keywords: Any) -> None:
+        if isinstance(kind, str) and kind.startswith("comm_"):
+            outlet.publish(kind, content, keywords.get("metadata"), keywords.get("buffers"))
 
-        kernel.session.send = send
-        return
-    with contextlib.suppress(ImportError):
+    kernel = getattr(shell, "kernel", None) or _kernel_without_sockets()
+    kernel.session.send = send
+
+
+def _kernel_without_sockets() -> Any:
+    """ipywidgets 7 sends nothing unless there is a kernel."""
+    from ipykernel.comm import CommManager
+    from ipykernel.kernelbase import Kernel
+    from jupyter_client.session import Session
+
+    kernel: Any = Kernel.instance(session=Session())
+    kernel.comm_manager = CommManager(kernel=kernel)  # type: ignore[no-untyped-call, unused-ignore]
+    with contextlib.suppress(ImportError):  # before ipykernel 6.19
         import comm
+        from ipykernel.comm.comm import BaseComm
 
-        class Forwarded(comm.DummyComm):
-            def publish_msg(
-                self, msg_type: str, data: Any = None, metadata: Any = None, buffers: Any = None, **keys: Any
-            ) -> None:
-                outlet.publish(msg_type, {"data": data or {}, "comm_id": self.comm_id, **keys}, metadata, buffers)
-
-        comm.create_comm = Forwarded
+        comm.create_comm = BaseComm
+    return kernel
 
 
 def _writer_of(stream: Any, _: object) -> Any:
