@@ -115,18 +115,25 @@ class Kernel:
     def __init__(self, folder, *, seed=0, cells=(PRELUDE, TICK, SETUP, "%load_ext interruptible_kernel"), **env):
         self.folder = Path(folder)
         self.folder.mkdir(exist_ok=True)
-        self.manager = KernelManager()
-        self.manager.kernel_spec.argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         env = {**os.environ, "CASE_SEED": str(seed), "IPYTHONDIR": str(self.folder / ".ipython"), **env}
         env.pop("PYTEST_CURRENT_TEST", None)
-        self.manager.start_kernel(cwd=str(folder), env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        try:
+            self._launch(env)
+        except RuntimeError:  # Jupyter picks ports before the kernel binds them, and another process may be quicker
+            self.__exit__()
+            self._launch(env)
+        self.by_parent, self.replies, self.widgets, self.log = collections.defaultdict(list), {}, {}, []
+        for cell in cells:
+            self.must(cell)
+
+    def _launch(self, env):
+        self.manager = KernelManager()
+        self.manager.kernel_spec.argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        self.manager.start_kernel(cwd=str(self.folder), env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         self.pid = self.manager.provisioner.pid
         self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(120)
-        self.by_parent, self.replies, self.widgets, self.log = collections.defaultdict(list), {}, {}, []
-        for cell in cells:
-            self.must(cell)
 
     def __enter__(self):
         return self
