@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import nbformat
-from kernel import PATIENCE, wait_until
+from kernel import PATIENCE, started, wait_until, without_ports
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 _OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -38,8 +38,8 @@ def jupyter(root, python=sys.executable):
     command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--ip=127.0.0.1", "--port=0", "--allow-root"]
     command += [f"--IdentityProvider.token={token}", "--expose-app-in-browser", "--LabApp.extension_manager=readonly"]
     command += ["--JupyterNotebookApp.expose_app_in_browser=True"]
-    server = subprocess.Popen(command, cwd=root, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    try:
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with without_ports() as options, started([*command, *options], cwd=root, env=env, **quiet) as server:
         info = home / f"runtime/jpserver-{server.pid}.json"
         wait_until(lambda: info.exists() and info.read_text().endswith("}"), "the server", timeout=120)
         address = f"http://127.0.0.1:{json.loads(info.read_text())['port']}"
@@ -48,9 +48,6 @@ def jupyter(root, python=sys.executable):
             playwright.chromium.launch(executable_path=CHROMIUM, args=_OFFLINE) as browser,
         ):
             yield lambda path, **options: Tab(browser, address, token, Path(root), path, **options)
-    finally:
-        server.terminate()
-        server.wait(60)
 
 
 def write_notebook(path, *cells):

@@ -8,6 +8,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -62,6 +63,13 @@ def started(command, **options):
             yield process
         finally:
             kill_family(process.pid)
+
+
+@contextlib.contextmanager
+def without_ports():
+    """Options for a Jupyter command. Over TCP, about one kernel in 200 loses the race for a port and dies."""
+    with tempfile.TemporaryDirectory() as folder:  # a socket's path must be short
+        yield ["--KernelManager.transport=ipc", f"--KernelManager.ip={folder}/kernel"]
 
 
 def kill_family(pid):

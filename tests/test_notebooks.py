@@ -6,6 +6,7 @@ import sys
 
 import nbformat
 import pytest
+from kernel import without_ports
 from lab import HERE
 
 SAYS = {
@@ -29,16 +30,9 @@ def test_notebook(name, tmp_path):
     copy.write_bytes((HERE.parent / "notebooks" / copy.name).read_bytes())
     env = {**os.environ, "OMP_NUM_THREADS": "1", "JUPYTER_PREFER_ENV_PATH": "1"}
     env["PATH"] = os.path.dirname(sys.executable) + os.pathsep + env["PATH"]
-    command = [
-        sys.executable,
-        "-m",
-        "nbconvert",
-        "--execute",
-        "--inplace",
-        "--ExecutePreprocessor.iopub_timeout=60",
-        copy,
-    ]
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    command = [sys.executable, "-m", "nbconvert", "--execute", "--inplace", "--ExecutePreprocessor.iopub_timeout=60"]
+    with without_ports() as options:
+        done = subprocess.run([*command, *options, copy], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     cells = nbformat.read(copy, 4).cells
     outputs = str([cell.get("outputs") for cell in cells])
