@@ -22,12 +22,20 @@ def address_of(buffer: mmap.mmap) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
+def huge_pages(size: int) -> mmap.mmap:
+    """Where the system has them. From small pages, a direct write reaches the disk in many short requests."""
+    buffer = mmap.mmap(-1, size, **({"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}))
+    with contextlib.suppress(AttributeError, OSError):
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+    return buffer
+
+
 class DirectFile:
     def __init__(self, path: Path) -> None:
         self.position = 0
         self._path, self._is_direct = path, hasattr(os, "O_DIRECT")
         self._descriptor = self._open(os.O_CREAT | os.O_TRUNC)
-        self._buffers = [mmap.mmap(-1, BUFFER_BYTES) for _ in range(2)]
+        self._buffers = [huge_pages(BUFFER_BYTES) for _ in range(2)]
         self._filled = self._written = 0
         self._pool = ThreadPoolExecutor(1, "train-disk")
         self._in_flight: Future[None] | None = None

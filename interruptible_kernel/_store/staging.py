@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from . import copies
-from .direct import address_of
+from .direct import address_of, huge_pages
 
 _HEADROOM = 1.02
 _WORTH_A_HEAD_START = 2**16  # bytes
@@ -41,13 +41,10 @@ class Staging:
         if size <= self.size:
             return
         self.release()
-        buffer = mmap.mmap(
-            -1, int(size * _HEADROOM) + 2**16, **({"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {})
-        )
-        # Or each new loader worker would share it, and the next copy would fault on every page.
-        for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
-            with contextlib.suppress(AttributeError, OSError):
-                buffer.madvise(getattr(mmap, advice))
+        buffer = huge_pages(int(size * _HEADROOM) + 2**16)
+        with contextlib.suppress(AttributeError, OSError):
+            # Or each new loader worker would share it, and the next copy would fault on every page.
+            buffer.madvise(mmap.MADV_DONTFORK)
         self._memory = torch.frombuffer(buffer, dtype=torch.uint8)
         self._work = threading.Thread(
             target=ctypes.memset, args=(address_of(buffer), 0, len(buffer)), name="train-staging"
