@@ -233,6 +233,24 @@ loader = DataLoader(Crashing(), 16, num_workers=1)
     assert kernel.value("digest(model) == digest(ik.load(ik.get().checkpoint)['objects']['model'])")
 
 
+def test_a_workers_crash_is_retried_when_it_first_shows_as_a_broken_connection(kernel):
+    kernel.must(f"""{CRASH}
+def hang_up_and_crash():
+    time.sleep(0.2)
+    __import__("multiprocessing.resource_sharer").resource_sharer.stop()
+    open("hung up", "w").close()
+    time.sleep(0.3)
+    ctypes.string_at(0)
+class Crashing(Dataset):
+    def __len__(self): return 96
+    def __getitem__(self, index): return crash_once(index == 50, hang_up_and_crash) or train_set[index]
+loader = DataLoader(Crashing(), 16, num_workers=1)
+""")
+    wait = "while step == 2 and not os.path.exists('hung up'): time.sleep(0.01)"
+    said = kernel.must(f"%%train --isolate --retries 1\nstep = 0\n{loop(1, 'step += 1')}        {wait}")
+    assert [text for text in ("SIGSEGV", "retry 1 of 1", "Finished 6 steps") if text not in said] == []
+
+
 def test_an_error_shows_the_users_lines_and_the_run_goes_on_after_a_fix(kernel, tmp_path):
     kernel.must("def check(step):\n    if step == 8: {}['absent']")
     said = kernel.fails(f"%%train --isolate --every 1 --retries 1\n{COUNTED.format('check(step); time.sleep(0.05)')}")

@@ -30,12 +30,25 @@ class Evidence:
     memory_kills: int = 0  # by the system, since the run began
     least_memory_left: int | None = None
 
+    @property
+    def dead(self) -> list[Testimony]:
+        return [worker for worker in self.workers if worker.exit_code not in (None, 0)]
+
+
+def is_in_a_loader(error: BaseException) -> bool:
+    text = "".join(traceback.format_exception(error))
+    return "dataloader.py" in text or "DataLoader worker" in text
+
+
+def is_a_broken_link(error: BaseException) -> bool:
+    is_of_that_kind = isinstance(error, EOFError | ConnectionError | FileNotFoundError)
+    return is_of_that_kind and "multiprocessing" in "".join(traceback.format_exception(error))
+
 
 def explain(error: BaseException, evidence: Evidence) -> Diagnosis | None:
     text = "".join(traceback.format_exception(error))
     said = _last_line(error)
-    in_loader = "dataloader.py" in text or "DataLoader worker" in text
-    dead = [worker for worker in evidence.workers if worker.exit_code not in (None, 0)]
+    in_loader, dead = is_in_a_loader(error), evidence.dead
     lost = " ".join(worker.lost_batch for worker in evidence.workers)
     observed = " ".join([said, *map(str, dead)]) if not dead else "\n".join(map(str, dead))
     return (
@@ -150,7 +163,7 @@ def _of_loader(error: BaseException, text: str, said: str) -> Diagnosis | None:
         )
     if "collate" in text:
         return Diagnosis(said, "the items of a batch differ in shape or type.", f"{_DOCTOR} names the odd ones.")
-    if isinstance(error, EOFError | ConnectionError | FileNotFoundError) and "multiprocessing" in text:
+    if is_a_broken_link(error):
         cause = "the link to a worker broke: the worker ended, or the dataset closed a descriptor that it does not own."
         return Diagnosis(said, cause, f"{_DOCTOR} finds a setting that cures it.")
     return (

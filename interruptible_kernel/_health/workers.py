@@ -22,6 +22,7 @@ from . import stacks
 
 ITEM_NOTE = "The dataset was asked for item "
 _NOTE_BYTES = 256
+_DEATH_SHOWS_WITHIN = 2.0  # seconds
 _open: list[object] = []  # for the worker's lifetime
 
 
@@ -77,6 +78,13 @@ def question(workers: list[Any], folder: Path, *, live_stacks: bool = False) -> 
                 os.kill(worker.pid, signal.SIGUSR2)
         time.sleep(0.2)
     return [_testimony(worker, folder / f"worker-{worker.pid}") for worker in workers]
+
+
+def wait_for_a_death(workers: list[Any]) -> None:
+    """A dying worker's connections break a moment before it has an exit code."""
+    deadline = time.monotonic() + _DEATH_SHOWS_WITHIN
+    while workers and all(worker.exitcode in (None, 0) for worker in workers) and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def forget(folder: Path, except_pids: set[int]) -> None:

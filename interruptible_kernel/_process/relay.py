@@ -53,6 +53,7 @@ class Outcome:
     failure: Failure | None = None
     is_secondary: bool = False  # it failed because another rank did
     resumes: int = 0  # how many the process had been asked for
+    has_lost_a_worker: bool = False  # which is why it failed
 
 
 class Relay:
@@ -166,6 +167,7 @@ class Relay:
             None if error is None else Failure.of(error),
             isinstance(error, PeerFailed),
             self._resumes,
+            session.supervisor.blames_a_dead_worker,
         )
         is_sound = session.state is State.finished or (session.tracer.has_stepped and not session.is_torn)
         if session.team.is_leader and is_sound and error is None and not self._is_cut_off:

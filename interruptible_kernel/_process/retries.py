@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import re
 import time
 
 from .. import _text
@@ -16,8 +15,6 @@ from .._run.options import Options
 from .._run.status import State, Written
 from .._store.attempts import RunFolder, size_of
 from .relay import Outcome
-
-_WORKER_DIED = re.compile(r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)")
 
 
 class Crashed(TrainingError):
@@ -53,8 +50,7 @@ class Retries:
 
     def blames_a_worker(self, outcome: Outcome) -> bool:
         """Whether this failure is the crash of a loader's worker, and is to be retried as any other crash."""
-        is_crash = bool(outcome.failure and _WORKER_DIED.search(outcome.failure.text))
-        if not is_crash or self._obstacle([*self._deaths, self._control.step]) is not None:
+        if not outcome.has_lost_a_worker or self._obstacle([*self._deaths, self._control.step]) is not None:
             return False
         self._deaths.append(self._control.step)
         self._report = outcome.summary.partition("\nAfter a fix")[0]

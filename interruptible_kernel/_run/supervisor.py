@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import os
+import re
 import threading
 import time
 from typing import TYPE_CHECKING, Any
@@ -26,12 +27,14 @@ TICK = 0.25  # seconds between looks at the run
 _LEAST_STALL = 30.0  # seconds, by default
 _SLOWER_BY = 10  # than the slowest step so far
 _WORKERS_START_WITHIN = 10.0
+_WORKER_DIED = re.compile(r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)")
 
 
 class Supervisor:
     def __init__(self, session: Session) -> None:
         self.recorder: Recorder | None = None
         self.step: Any = [0]  # the record's, while there is one
+        self.blames_a_dead_worker = False  # for the error that was explained
         self._session = session
         self._lookout, self._kills = Lookout(), resources.out_of_memory_kills()
         self._is_over = threading.Event()
@@ -64,8 +67,12 @@ class Supervisor:
             self.recorder.close()
 
     def explain(self, error: BaseException) -> str:
+        in_loader = diagnosis.is_in_a_loader(error)
+        if in_loader and diagnosis.is_a_broken_link(error):
+            workers.wait_for_a_death(self._session.tracer.chance.loaders.workers())
         kills = (resources.out_of_memory_kills() or 0) - (self._kills or 0)
         evidence = diagnosis.Evidence(self._question(), kills, self._lookout.least_memory_left)
+        self.blames_a_dead_worker = in_loader and bool(evidence.dead or _WORKER_DIED.search(str(error)))
         never_started = (
             any(w.exit_code == 1 and not w.batch for w in evidence.workers)
             and self._session.tracer.chance.loaders.spawns
