@@ -14,9 +14,10 @@ from typing import Any
 import torch
 
 from .._owner import is_user_class, is_user_file, is_user_module
-from .._state import fingerprint, kinds, randomness, sharded
+from .._state import kinds, randomness, sharded
+from .._state.checksum import checksum
 from .._state.kinds import SCALARS, Kind
-from .._state.marks import Marks, is_bulk
+from .._state.marks import Marks, is_bulk, native_checksum
 
 _KEYED = (Kind.MAPPING, Kind.MODULE, Kind.INSTANCE, Kind.PROTOCOL, Kind.CODE, Kind.ITERATOR)
 _HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -74,17 +75,23 @@ def stamp(value: Any) -> Any:
         if kinds.is_lazy(value):
             return None
         version = 0 if value.is_inference() else value._version
-        return version, value.device, value.requires_grad, fingerprint.digest(value)
+        return version, value.device, value.requires_grad, _checksum(value)
     if kind in (Kind.ARRAY, Kind.TABLE):
-        return fingerprint.digest(value)
+        return _checksum(value)
     if kind is Kind.RANDOM:
         return randomness.state_of(value)
     if kind is Kind.OPAQUE:
-        return fingerprint.pickled_digest(value)
+        return native_checksum(value)
     if kind is Kind.SEQUENCE or kind in _KEYED:
         held = list(value) if kind is Kind.SEQUENCE else _parts(value, kind)
-        return held, fingerprint.digest(value) if is_bulk(value, kind) else 0
+        return held, _checksum(value) if is_bulk(value, kind) else 0
     return None
+
+
+def _checksum(value: object) -> object:
+    """What cannot be read counts as changed."""
+    total = checksum(value)
+    return object() if total is None else total
 
 
 def change(value: Any, before: Any, resent: Collection[int] = ()) -> Any:
@@ -94,7 +101,11 @@ def change(value: Any, before: Any, resent: Collection[int] = ()) -> Any:
         return None
     if kind is Kind.TENSOR:
         grad = value.grad if value.is_leaf else None
-        return None if now == before else (value.detach(), value.requires_grad, grad, hook_tables(value))
+        return (
+            None
+            if now == before
+            else (value.detach(), value.requires_grad, grad, hook_tables(value), kinds.extras(value, kind))
+        )
     if kind in (Kind.ARRAY, Kind.TABLE, Kind.RANDOM):
         return None if now == before else now if kind is Kind.RANDOM else value.copy()
 
@@ -118,7 +129,8 @@ def apply(value: Any, changed: Any, is_missing: Any) -> None:
     """A part that `is_missing` leaves the twin's own in its place."""
     kind = kinds.kind_of(value)
     if kind is Kind.TENSOR:
-        _apply_to_tensor(value, *changed) if not is_missing(changed[0]) else None
+        _apply_to_tensor(value, *changed[:4]) if not is_missing(changed[0]) else None
+        vars(value).update({name: part for name, part in changed[4].items() if not is_missing(part)})
     elif kind is Kind.ARRAY:
         value.shape = changed.shape
         value[...] = changed

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import io
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 
 from .. import _text
 from .._errors import TrainingError
+from .._replay.setup_draws import SetUpDraws
 from .._run import loading
 from .._run.baseline import Baseline, Leftovers
 from .._run.cell import Cell
@@ -32,7 +34,10 @@ _NOT_MISSED = ("tqdm", "TextIOWrapper", "Buffered", "writer", "DictWriter")  # b
 
 
 class Home:
-    def __init__(self, cell: Cell, options: Options, namespace: dict[str, Any], earlier: Leftovers | None) -> None:
+    def __init__(
+        self, cell: Cell, options: Options, namespace: dict[str, Any], history: Sequence[str], earlier: Leftovers | None
+    ) -> None:
+        self._history = history
         self.leftovers = earlier  # of the last run whose state the notebook's objects hold
         self._cell, self._options, self._namespace = cell, options, namespace
         self._step: int | None = None  # whose state the objects were last given
@@ -51,7 +56,8 @@ class Home:
         scope, options = Scope("<cell>", self._cell.tree.body, self._cell.tree), self._options
         self._marks = Marks(self._namespace, options.exclude, skips_frozen=options.skips_frozen)
         self._baseline = Baseline(scope, self._marks, self.leftovers)
-        wanted = self._baseline.needed | luggage.named_in_text(self._cell.tree)
+        drawn = SetUpDraws(self._namespace, self._history, options.exclude).names  # a resume may put them back
+        wanted = self._baseline.needed | drawn | luggage.named_in_text(self._cell.tree)
         names = {name for name in wanted & self._namespace.keys() if provided.get(name) is not self._namespace[name]}
         found = contents.walk(names, self._namespace)
         self._shared = dict(enumerate(found.values()))

@@ -54,7 +54,9 @@ class Isolated(Control):
         super().__init__(options)
         acquire(options).release()
         self._cell, self._host, self._surroundings, self._output = cell, host, surroundings, output
-        self._home = Home(cell, options, host.namespace, earlier if options.resume or options.source else None)
+        self._home = Home(
+            cell, options, host.namespace, host.history, earlier if options.resume or options.source else None
+        )
         self._method = choose_start_method(options.start_method)
         self._luggage: Any = self._home.depart(self._method, surroundings.provided())
         self._settings = Settings(options.ranks)
@@ -291,6 +293,8 @@ class Isolated(Control):
         )
         self.options = dataclasses.replace(self.options, folder=report.folder)
         self.checkpoint, self.save_error = status.checkpoint or self.checkpoint, report.save_error
+        if status.reasons is not None:
+            self.resumed(status.reasons)
         self.warnings = [*self._own_warnings, *status.warnings]
         self.set_activity(report.activity)
 

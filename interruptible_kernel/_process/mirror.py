@@ -108,7 +108,7 @@ class Mirror:
         }
 
     def _stamp(self, token: int, value: object) -> Any:
-        """None for weights: a fused optimizer leaves their version alone, and a large tensor is only sampled."""
+        """None for weights: their gradients and hooks are not in the stamp."""
         return None if torch.is_tensor(value) and value.requires_grad else self._shared[token].stamp
 
 

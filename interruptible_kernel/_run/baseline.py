@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._source.sites import Scope, names_read
-from .._state import fingerprint, kinds
+from .._state import kinds
+from .._state.checksum import checksum
 from .._state.kinds import Kind
 from .._state.marks import Mark, Marks, same, setting, settings_among
 from .draws import Draws, Trail
@@ -78,7 +79,7 @@ class Baseline:
 
     def leftovers(self, marks: Marks, iterators: Iterable[Draws]) -> Leftovers:
         for mark in self.marks:
-            if mark.settings and (value := mark.get()) is not None:
+            if mark.others is not None and (value := mark.get()) is not None:
                 mark.left = settings_among(kinds.parts(value, mark.kind))
         namespace = self._namespace
         left = {name: setting(namespace[name]) for name in self.initial if name in namespace}
@@ -101,6 +102,6 @@ def _bound_before_read(cell: Scope) -> set[str]:
     return own
 
 
-def _digest(value: Any) -> int:
+def _digest(value: Any) -> int | None:
     is_stateful = kinds.kind_of(value) in (Kind.MODULE, Kind.WRAPPER, Kind.PROTOCOL) or kinds.is_tunable(value)
-    return fingerprint.digest(value.state_dict() if is_stateful else value)
+    return checksum(value.state_dict() if is_stateful else value)

@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from .. import _text
+from .._checkpoint import schema
 from .._errors import CheckpointError, DamagedCheckpoint
 from .._state.graph import Graph, as_bytes
 from .._state.portable import Decoder, with_shards
 from .._store import file, shards
 from .._store.attempts import Attempt, RunFolder
+from .._store.file import MAX_RECORD_BYTES
 from .commit import LOOP_END
 from .options import UNNAMED_NOTEBOOK, Options
 from .snapshot import RANKS
-
-MAX_RECORD_BYTES = 2**29
 
 
 @dataclass
@@ -107,6 +107,8 @@ def well_formed(path: Path) -> Iterator[None]:
         yield
     except RecursionError:
         raise CheckpointError(f"{_text.path(path)} is refused: its data is nested too deeply.") from None
+    except schema.Malformed as error:
+        raise DamagedCheckpoint(f"{_text.path(path)} is damaged: {error}.") from None
     except (ValueError, KeyError, IndexError, TypeError, AttributeError) as error:
         raise CheckpointError(f"{_text.path(path)} is not a checkpoint written by %%train: {error!r}.") from None
 
@@ -115,7 +117,7 @@ def _moment(contents: dict[str, Any], reader: shards.Reader | None, prefix: str 
     if contents["run"].nbytes > MAX_RECORD_BYTES or not contents["run"].is_contiguous():
         raise ValueError(f"its record is over the limit of {_text.size(MAX_RECORD_BYTES)}")
     record = json.loads(as_bytes(contents["run"]))
-    int(record["step"]), list(record["frames"])
+    schema.check(record, len(contents["tensors"]))
     graph = Graph(list(record["nodes"]), list(contents["tensors"]), as_bytes(contents["bytes"]))
     if reader:
         graph.read_shards = reader.read

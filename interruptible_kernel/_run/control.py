@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -49,6 +49,7 @@ class Control:
         self.leftovers: Any = None  # for a resume in this process
         self.settings_after: Callable[[], None] = lambda: None
         self.warnings: list[str] = []
+        self.reasons: tuple[str, ...] | None = None  # why it is approximate; None if it has never been resumed
         self.latest = Status(options.name)
         self.on_notice: Callable[[Notice], None] = lambda notice: None
         self.on_change: list[Callable[[], None]] = []
@@ -120,6 +121,7 @@ class Control:
             checkpoint=self.checkpoint,
             warnings=tuple(self.warnings),
             wanted=self.wanted,
+            reasons=self.reasons,
             is_overdue=self.is_overdue(),
             error=f"{type(self.error).__name__}: {self.error}"
             if self.state is State.failed and not isinstance(self.error, TrainingError)
@@ -186,6 +188,12 @@ class Control:
         with self.lock:
             self._saves_done = max(self._saves_done, token)
             self._condition.notify_all()
+
+    def resumed(self, reasons: Iterable[str] = ()) -> None:
+        """Reasons add up: a run that was once approximate stays so."""
+        with self.lock:
+            self.reasons = tuple(dict.fromkeys([*(self.reasons or ()), *reasons]))
+        self.changed()
 
     def set_activity(self, activity: str) -> None:
         self.activity = activity

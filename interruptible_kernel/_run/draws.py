@@ -2,7 +2,8 @@
 
 An iterator cannot be saved. It can be made again under the random state that it first saw, and drawn from
 until it gets there. A plain loader or list needs only the state at its first draw. A generator may reshuffle
-at any draw, so the random state is compared round each one, and the draws that stand out are kept.
+at any draw, so the random state is compared round each one, and kept for those that moved it. When they
+become too many, only the ones that stand out are kept, and the iterator's own state is saved as well.
 Digests of the first and the latest item tell whether the new iterator really went the same way.
 """
 
@@ -22,13 +23,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._owner import is_user_class
-from .._state import fingerprint, kinds
+from .._state import fingerprint, iterators, kinds
 from .._state.kinds import Kind
 from .._state.randomness import States
 from . import loaders
 from .chance import Chance
 
-_MOST_RECORDS = 24
+_MOST_RECORDS = 512
+_MOST_RECORDS_WHEN_LOSSY = 32
 _LOADER_START = (-1,)
 _SEE_THROUGH = (enumerate, zip, itertools.islice, reversed)
 _SIMPLE_SOURCES: tuple[Any, ...] = ([], (), range(0), range(2**70), "", "é", {}, {}.items(), {}.values(), set())
@@ -46,6 +48,7 @@ class Trail:
     first: int | None = None
     last: int | None = None
     item: Any = None  # the latest, which stays in memory only
+    is_lossy: bool = False  # some records have been dropped
 
 
 class Draws:
@@ -54,7 +57,7 @@ class Draws:
         self.waited = 0.0
         self.source: Any = None  # for the result of `iter(source)`, with the random state at that call
         self.opened: States = {}
-        self.differs = False
+        self.differs = self.is_lossy = self.has_looked_ahead = False
         self.before_failure: States = {}  # the random state that a failed draw began with, where that is known
         self.head_start = Trail()  # draws that were made before this run, and are only acted out again
         self.inner: Callable[[], Any] = lambda: None  # the loader's iterator that a generator is drawing from
@@ -81,10 +84,13 @@ class Draws:
 
     def trail(self, count: int | None = None) -> Trail:
         if count is not None and count != self.count:
-            return Trail(count, dict(self._records), dict(self._strides), self._first if count else None)
+            first = self._first if count else None
+            return Trail(count, dict(self._records), dict(self._strides), first, is_lossy=self.is_lossy)
         if self._last is not _NOTHING and _is_untouched(self._last):
             self._last_digest = fingerprint.digest(self._last)
-        return Trail(self.count, dict(self._records), dict(self._strides), self._first, self._last_digest, self._last)
+        # A lossy iterator draws other items on its way back, and is put right afterwards.
+        last = None if self.is_lossy and not iterators.has_workers(self.get()) else self._last_digest
+        return Trail(self.count, dict(self._records), dict(self._strides), self._first, last, self._last, self.is_lossy)
 
     def follow(self, trail: Trail) -> None:
         self.differs |= max(self.count, self.head_start.count) > trail.count
@@ -92,7 +98,7 @@ class Draws:
             self.differs |= self.count > 0  # it was drawn from as some other iterator
             self._following, self._is_calm = trail, False
             self._records, self._first, self._last_digest = dict(trail.records), trail.first, trail.last
-            self._strides = dict(trail.strides)
+            self._strides, self.is_lossy = dict(trail.strides), trail.is_lossy
 
     def catch_up(self, count: int) -> None:
         try:
@@ -109,7 +115,7 @@ class Draws:
     def has_more(self) -> bool:
         """Looks ahead by one item, which the next draw then gives."""
         iterator = self.get()
-        ahead = list(itertools.islice(iterator, 1))
+        ahead, self.has_looked_ahead = list(itertools.islice(iterator, 1)), True
         self.get = functools.partial(lambda rest: rest, itertools.chain(ahead, iterator))
         return bool(ahead)
 
@@ -191,11 +197,14 @@ class Draws:
 
     def _record(self, states: States, stride: tuple[int, ...]) -> None:
         self._records[self.count], self._strides[self.count] = states, stride
-        if len(self._strides) > _MOST_RECORDS:
+        if len(self._strides) > (2 * _MOST_RECORDS_WHEN_LOSSY if self.is_lossy else _MOST_RECORDS):
             tally = collections.Counter(self._strides.values())
-            tally[_LOADER_START] -= 3
-            oldest = max(self._strides, key=lambda index: tally[self._strides[index]])  # of the commonest sort
-            del self._records[oldest], self._strides[oldest]
+            tally[_LOADER_START] = min(tally[_LOADER_START], 1)
+            by_worth = sorted(self._strides, key=lambda index: (tally[self._strides[index]], -index))
+            latest = list(self._strides)[-_MOST_RECORDS_WHEN_LOSSY // 2 :]
+            for index in {*by_worth[_MOST_RECORDS_WHEN_LOSSY // 2 :]} - {*latest}:
+                del self._records[index], self._strides[index]
+            self.is_lossy = True
 
 
 class Counted:

@@ -31,6 +31,7 @@ class Ending:
         self.was_restored = False
         self._session = session
         self._loop_end: Snapshot | None = None
+        self._lacked_memory = False
         self._can_go_on = False  # whether a resume could carry on from the loop's end
         self._addresses: list[tuple[Any, ...]] = []
         self._marks: list[Mark] = []
@@ -41,7 +42,8 @@ class Ending:
         with contextlib.suppress(Exception):  # the last checkpoint will report what cannot be captured
             snapshot = self._session.snapshot(lambda capture: capture.of_position(repeat_pass=loop.is_inside))
             saver = self._session.saver
-            if not saver.has_room_for(sum(map(fingerprint.byte_count, snapshot.tensors))):
+            self._lacked_memory = not saver.has_room_for(sum(map(fingerprint.byte_count, snapshot.tensors)))
+            if self._lacked_memory:
                 return
             saver.wait()
             snapshot.record["break"] = breaking_at and breaking_at.index
@@ -148,7 +150,7 @@ class Ending:
                 if mark.get() is not None:
                     session.marks.register(mark)
         snapshot = session.snapshot(Capture.of_end)
-        snapshot.record["finished"] = True
+        snapshot.record |= {"finished": True, "lacked_memory": self._lacked_memory}
         more = {}
         if loop_end:
             live = {_address(tensor): tensor for tensor in snapshot.tensors}

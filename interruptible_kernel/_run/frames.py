@@ -67,6 +67,8 @@ class Entry:
     rerun: bool = True
     whole: bool = False  # a loop that did no work, and is run again as one statement
     built: bool = False
+    rebuilds: bool = False  # a library's method changed what a module is made of
+    writes: list[str] = field(default_factory=list)  # files that a library's own code has opened afresh
     editable: bool = False
     results: dict[str, Any] = field(default_factory=dict)
     bound: dict[str, int] = field(default_factory=dict)

@@ -18,6 +18,7 @@ from .._state.kinds import Kind
 from .._state.marks import Marks, settings_among
 from .chance import Chance
 
+LOST = "Gradients or buffers were changed during the pause, and were too large to keep a copy of."
 _LEARNING_RATE = re.compile(r"(.*_)?(lr|learning_rate)(_.*)?", re.I)
 _MOST_COPIED = 2**28  # bytes of gradients and buffers
 _ABSENT: Any = object()
@@ -82,7 +83,7 @@ class Hold:
                     lost |= tensor is not None and tensor._version != version
                 elif tensor.layout is not torch.strided or not torch.equal(sharded.local(tensor).cpu(), copied):
                     sharded.local(tensor).copy_(copied)
-        return ["Gradients or buffers were changed during the pause, and were too large to keep a copy of."] * lost
+        return [LOST] * lost
 
     def _optimizer_settings(self) -> list[dict[str, Any]]:
         return [settings_among(group) for optimizer in self._optimizers for group in optimizer.param_groups]

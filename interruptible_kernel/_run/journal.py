@@ -16,6 +16,8 @@ from .._source.sites import Site
 from .._state import kinds, past
 from .._state.kinds import Kind
 from .._state.marks import Mark, Marks, settings_among
+from .._tracing import written_files
+from .._tracing.module_methods import ModuleMethods
 from .chance import Chance
 from .draws import NamedIterators, can_count
 from .frames import UNBOUND, Entry, Frame, Loop, Seen, value_at
@@ -28,6 +30,7 @@ class Journal:
         self.serials = itertools.count(1)
         self.work = 0  # calls of a model, backward passes and steps
         self.steps = 0
+        self.methods = ModuleMethods(self._count_work)
         self._marks, self._chance, self.iterators = marks, chance, iterators
 
     def begin(self, frame: Frame, site: Site, serial: int | None = None) -> Entry:
@@ -56,6 +59,8 @@ class Journal:
             seen.is_fresh = self.work == (binder.work if binder else 0)
             if mark := self._marks.of(value):
                 seen.origin = mark.origin
+                if binder and not binder.built and kind in _DATA:
+                    seen.held = value  # the statement that made it will not be kept
             elif kind not in (Kind.SCALAR, Kind.VALUE):
                 seen.held = value
             if kind is Kind.ITERATOR and can_count(value):
@@ -66,18 +71,19 @@ class Journal:
             entry.older |= self._marks.unmarked(exposed)
 
     def end(self, frame: Frame) -> None:
-        entry, frame.entry = frame.entry, None
+        entry, frame.entry, rebuilds = frame.entry, None, self.methods.stop()
         if entry is None:
             return
         entry.calls = []
+        entry.rebuilds |= rebuilds
         site = entry.site
-        if self.steps != entry.steps or site.is_jump or (site.is_output and not site.is_compound):
+        if self.steps != entry.steps or site.is_jump or (site.is_output and not site.is_compound) or (not site.binds and not site.is_compound and _writes_to_a_store(site, frame)):
             entry.rerun = False
         if entry.rerun:
             self._note_results(frame, entry, site.all_binds if entry.whole else site.binds)
         if not entry.rerun:
             entry.seen, entry.random, entry.needs = {}, None, []
-        elif not (entry.built or entry.is_early or site.is_structural):
+        elif not (entry.built or entry.is_early or site.is_structural or entry.rebuilds):
             entry.random = None
             for seen in entry.seen.values():
                 seen.held = UNBOUND  # it only counts or reports, and is forgiven if it fails
@@ -139,8 +145,12 @@ class Journal:
         self._vouch_for_inputs(found.marks, frame, entry)
         is_alias = any(kinds.kind_of(v) not in (Kind.SCALAR, Kind.VALUE, *_DATA) for v in results.values())
         entry.marks, entry.built = found.marks, found.built or (is_alias and all(map(self._is_known, results.values())))
+        entry.writes = written_files.started_natively(entry.site, variables, found.marks)
         entry.bound = {name: id(value) for name, value in results.items()}
         frame.binders |= dict.fromkeys(results, entry)
+
+    def _count_work(self) -> None:
+        self.work += 1
 
     def _is_known(self, value: object) -> bool:
         return kinds.kind_of(value) in (Kind.SCALAR, Kind.VALUE) or bool(self._marks.of(kinds.unwrapped(value)))
@@ -153,7 +163,7 @@ class Journal:
             mark = self._marks.of(value) if id(value) == seen.identity else None
             if mark and mark.kind in _DATA and (entry.whole or name in entry.site.binds) and mark.shape is None:
                 is_changed = (
-                    not mark.is_unchanged() if mark.quick else past.changes(seen.past, value) or len(value) > 200
+                    not mark.is_unchanged() if mark.is_watched else past.changes(seen.past, value) or len(value) > 200
                 )
                 if is_changed:
                     self._marks.forget([mark])
@@ -208,7 +218,14 @@ def marks_of(frame: Frame) -> list[Mark]:
 
 def _is_structural(entry: Entry, frame: Frame) -> bool:
     last = entry.site.last if entry.whole else entry.site.index
-    return any(site.is_structural for site in frame.scope.sites[entry.site.index : last + 1])
+    return entry.rebuilds or any(site.is_structural for site in frame.scope.sites[entry.site.index : last + 1])
+
+
+def _writes_to_a_store(site: Site, frame: Frame) -> bool:
+    if not site.acts_on:
+        return False
+    variables = frame.visible()
+    return any(written_files.is_a_writable_store(value_at(name, variables)) for name in site.acts_on)
 
 
 def _is_in_use(entry: Entry) -> bool:

@@ -49,6 +49,7 @@ class Loaders:
         self.passes: weakref.WeakKeyDictionary[Any, list[Pass]] = weakref.WeakKeyDictionary()
         self.started_earlier: weakref.WeakSet[Any] = weakref.WeakSet()
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.unordered: weakref.WeakSet[Any] = weakref.WeakSet()  # loaders that give batches as they are ready
         self.starts = 0
         self.spawns = self.outlive_termination = False
         self.witness_folder: Path | None = None
@@ -125,6 +126,8 @@ class Loaders:
         if is_loader_iterator(iterator):
             self.iterators.add(iterator)
             self.latest = weakref.ref(iterator)
+            if len(workers_of(iterator)) > 1 and not getattr(loader, "in_order", True):
+                self.unordered.add(loader)
         return self.on_start(loader, iterator) if self.on_start else iterator
 
 

@@ -12,10 +12,11 @@ from .._state.restore import MISSING, Restorer
 from .checkpoint import Checkpoint, Moment, well_formed
 
 _NOT_STATE = (Kind.CODE, Kind.IGNORED, Kind.FILE, Kind.ITERATOR)
+_HAS_STATE = {"held", "size"}
 
 
 def load_variables(
-    moment: Moment, marks: Marks, report: Report, *, skipped: Collection[str], strict: bool
+    moment: Moment, marks: Marks, report: Report, *, skipped: Collection[str], strict: bool, is_resuming: bool = False
 ) -> list[str]:
     """Return the names that were loaded. With `strict`, an object of the same name has to fit."""
     namespace, nodes = marks.namespace, moment.graph.nodes
@@ -26,14 +27,14 @@ def load_variables(
         wanted |= {name: saved for name, saved in variables.items() if _is_model_or_optimizer(saved, nodes)}
     wanted |= cell
     restorer, values = Restorer(moment.graph, marks, report), {}
-    restorer.strict = strict
+    restorer.strict, restorer.is_resuming = strict, is_resuming
     restorer.begin()
     for name, saved in wanted.items():
         is_setting = name in moment.record["initial"] and same(saved, moment.record["initial"][name])
         is_alias = name not in cell and name not in namespace and not maker(nodes[saved[0]].get("origin", "1#"))
         if name in skipped or name in marks.excluded or (is_setting and name in namespace) or is_alias:
             continue
-        if type(saved) is not list or nodes[saved[0]]["kind"] not in _NOT_STATE:
+        if type(saved) is not list or nodes[saved[0]]["kind"] not in _NOT_STATE or nodes[saved[0]].keys() & _HAS_STATE:
             values[name] = restorer.resolve(saved, namespace.get(name, MISSING), name)
     restorer.commit()
     namespace.update((name, value) for name, value in values.items() if value is not MISSING)

@@ -96,6 +96,8 @@ class LoopHooks:
 
     def open(self, site: Site, source: Any) -> Loop:
         frame, loop = self.frame, Loop(site, _INNER)
+        if not frame.quick:
+            self.journal.methods.stop()
         if self.replay:
             self.replay.open(frame, loop, source)
         elif self.unwinding or not self._give_role(frame, loop, source):

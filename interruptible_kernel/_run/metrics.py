@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from .._metrics.repeated_steps import RepeatedSteps
 from .status import Curve, Point
 
 MOST_POINTS = 240
@@ -67,6 +68,7 @@ class Metrics:
         self.saved_at: list[int] = []
         self.resumed_at: list[int] = []
         self.on_not_finite: Callable[[str, int, float], None] = lambda name, step, value: None
+        self.repeats: RepeatedSteps | None = None
         self._series: dict[str, _Series] = {}
         self._cells: dict[str, str] = {}
         self._curves: tuple[Curve, ...] | None = ()
@@ -93,6 +95,12 @@ class Metrics:
                 ]
                 self._unwritten = [_HEADER, *(f"{step},{_cell(name)},{mean!r}\n" for step, name, mean in sorted(means))]
             self.drain()
+
+    def mend(self) -> None:
+        """If the file has been deleted, start it again from what the charts hold."""
+        with self._lock:
+            if self._path and not self._path.exists():
+                self.write_to(self._path)
 
     def read_from(self, path: Path) -> None:
         """For a finished run, which adds no rows."""
@@ -121,6 +129,8 @@ class Metrics:
                 if not series.not_finite and not math.isfinite(value):
                     self.on_not_finite(name, step, value)
                 series.add(step, value)
+                if self.repeats:
+                    self.repeats.see(step, name, value)
             if rows:
                 self._curves = None
             if rows and self._keeps_rows:

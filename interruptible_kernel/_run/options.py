@@ -44,6 +44,7 @@ class Options:
     retries: int = 0
     start_method: str = ""
     command: str = ""  # for a run without a notebook: the command that continues it
+    trial: tuple[int, ...] = ()  # for `--check`: the steps at which to save; it stops at the last
 
     @property
     def is_apart(self) -> bool:

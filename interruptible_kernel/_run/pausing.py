@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .frames import Frame
-from .hold import Hold, is_put_back
+from .hold import LOST, Hold, is_put_back
 from .status import State
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ class Pausing:
         if goes_on:
             if not session.team.is_leader:
                 session.enter(State.running)
+            session.resumed()
             self._release(hold)
             session.clock.start()
             session.save_error = None
@@ -73,4 +74,6 @@ class Pausing:
 
     def _release(self, hold: Hold) -> None:
         for message in hold.release():
+            if message is LOST:
+                self._session.resumed([f"{LOST.rstrip('.')}. Evaluate a copy of the model during a pause"])
             self._session.tell(message, is_warning=True)

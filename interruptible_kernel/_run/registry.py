@@ -50,6 +50,17 @@ class Run:
         """The newest checkpoint that is safely on disk."""
         return self._control.checkpoint.path if self._control.checkpoint else None
 
+    @property
+    def verdict(self) -> str | None:
+        """Either "exact" or "approximate"; None if the run has never been resumed."""
+        reasons = self._control.reasons
+        return None if reasons is None else "approximate" if reasons else "exact"
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why the verdict is approximate."""
+        return list(self._control.reasons or ())
+
     def pause(self) -> None:
         """Finish the step, checkpoint and hold."""
         self._control.pause()

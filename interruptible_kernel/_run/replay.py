@@ -8,20 +8,26 @@ its place. At the innermost loop everything is restored, the random state last, 
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+import torch
+
+from .. import _text
 from .._errors import ResumeRefused
+from .._replay.file_guard import FileGuard
 from .._source.sites import Scope, Site
 from .._state import kinds
 from .._state.marks import Marks, same
 from .._state.report import Report
 from .._text import clip
+from .._tracing.written_files import texts_passed
 from .baseline import Baseline
 from .checkpoint import Moment
 from .frames import Call, Entry, Frame, Loop, Role, value_at
 from .loop_hooks import Unwind
-from .revival import Revival
+from .revival import SAME_DATA, Revival
 from .script import Line, Script
 from .shield import Shield
 from .tracer import Tracer
@@ -40,8 +46,11 @@ class _Jump(Unwind):
 
 
 class Replay:
-    def __init__(self, moment: Moment, tracer: Tracer, marks: Marks, baseline: Baseline, ranks: int) -> None:
-        self.report = Report()
+    def __init__(
+        self, moment: Moment, tracer: Tracer, marks: Marks, baseline: Baseline, ranks: int, report: Report
+    ) -> None:
+        self.report = report
+        self.fixtures: list[str] = []  # the origins of the set-up's small data that had to be put back
         self.revival = Revival(moment, tracer, marks, self.report, ranks)
         self.on_arrival: Callable[[Frame, Loop], None] = lambda frame, loop: None
         self.has_been_left = False  # the innermost loop, by a `break`
@@ -49,7 +58,8 @@ class Replay:
         self.check: Callable[[], None] = lambda: None  # raises if the user has asked to stop
         self._records = moment.record["frames"]
         self._tracer, self._journal, self._marks, self._baseline = tracer, tracer.journal, marks, baseline
-        self._shield = Shield()
+        self._shield, self._files = Shield(), FileGuard(moment.record.get("began", 0.0), moment.record["step"])
+        self._forgiven = ""  # the first error of a statement that builds something
         self._tainted: set[tuple[Frame, str]] = set()  # variables that an edit has reached
         self._inside: Loop | None = None
         self._has_item = False
@@ -65,18 +75,36 @@ class Replay:
         self.revival.find_edits(cell, self._baseline, history, _lengths(self._records))
         self._tainted = {(cell, name) for name in cell.edits}
         self._journal.serials = itertools.count(record["serial"])
-        self.revival.restore_fixtures(cell)
+        self.fixtures = self.revival.restore_fixtures(cell)
         self._shield.raise_(self._marks.namespace)
         self.revival.prepare_workers()
         self._tracer.temporary.earlier = self.revival.temporary_folders()
 
-    def close(self) -> None:
-        self._shield.lower()
+    def close(self, *, is_giving_up: bool = False) -> None:
+        self._shield.lower(is_giving_up=is_giving_up)
+        self._files.close()
         self._tracer.temporary.refill()
 
     def at(self, frame: Frame, site: Site) -> bool:
         if self._tracer.unwinding:
             return False
+        self._files.repair()
+        runs = self._runs(frame, site)
+        if runs and site.has_call:
+            self._files.protect(texts_passed(site, frame.visible()))
+        return runs
+
+    def explain(self, error: Exception) -> str:
+        """Why the way back failed; nothing if the error is the user's own, and deserves its traceback."""
+        cell = self._tracer.frame.stack()[0]
+        is_edited = bool(self.report.edits or (cell.script and cell.script.alignment.notes))
+        is_unmade = isinstance(error, NameError) and error.name not in self._baseline.bound
+        if (is_edited or is_unmade) and not self._forgiven:
+            return ""
+        line = f"Line {cell.site.line} (`{clip(cell.site.text, 50)}`)" if cell.site else "The checkpoint"
+        return self._forgiven or f"{line} raised an error on the way back: {clip(_text.cause(error), 300)}."
+
+    def _runs(self, frame: Frame, site: Site) -> bool:
         if frame.free and (isinstance(frame.free, Scope) or frame.free.holds(site)):
             return not site.is_output
         script, frame.free = frame.script, None
@@ -104,13 +132,18 @@ class Replay:
             raise _Jump(next(handler for handler in ahead.site.ancestors() if handler.parent is site))
 
     def forgives(self, frame: Frame) -> bool:
-        """A statement that only counted or reported may fail: its results are in the checkpoint."""
+        """A statement from after training began may fail. Its results are in the checkpoint, or missed on arrival."""
         scripted = next(open_frame for open_frame in reversed(frame.stack()) if open_frame.script)
         line = scripted.script.current if scripted.script else None
         if frame is not scripted or not scripted.script or not line or line is scripted.script.path:
             return False
-        is_plain = not (line.record["built"] or line.record["early"] or line.site.is_structural)
-        return is_plain and line.site not in scripted.script.alignment.changed
+        if line.record["early"] or line.site.is_structural or line.site in scripted.script.alignment.changed:
+            return False
+        if line.record["built"] and isinstance(error := sys.exception(), Exception) and not self._forgiven:
+            self._forgiven = (
+                f"`{clip(line.site.text, 50)}` raised an error on the way back: {clip(_text.cause(error), 300)}."
+            )
+        return True
 
     def has_result(self, caller: Frame, scope: Scope) -> bool:
         script = caller.script
@@ -246,6 +279,7 @@ class Replay:
         self._guarded(lambda: self.revival.show_as_seen(frame, record["seen"], frozenset(), is_source=False))
         entry = self._journal.begin(frame, line.site, record["serial"])
         entry.is_early, entry.whole, entry.built = record["early"], record["whole"], record["built"]
+        entry.rebuilds = record.get("rebuilds", False)
         frame.entry = None
 
     def _run_new(self, frame: Frame, site: Site) -> bool:
@@ -264,7 +298,7 @@ class Replay:
         read = (id(kinds.unwrapped(variables[name])) for name in line.site.all_reads if name in variables)
         inner = frame.scope.sites[line.site.index : line.site.last + 1] if line.record["whole"] else [line.site]
         undoes_one = self._has_skipped_structure and any(site.text.endswith(".remove()") for site in inner)
-        is_done = any(site.is_structural for site in inner) and (
+        is_done = (line.record.get("rebuilds", False) or any(site.is_structural for site in inner)) and (
             undoes_one or not self._baseline.survivors.isdisjoint(read)
         )
         self._has_skipped_structure |= is_done
@@ -315,7 +349,7 @@ class Replay:
                 )
         loop.draws.stop_following()
         if loop.draws.differs:
-            self.report.reasons.append(f"`{clip(loop.site.text)}` gives other data than it did")
+            self.report.reasons.append(f"`{clip(loop.site.text)}` gives other data than it did. {SAME_DATA}")
 
     def arrive(self, frame: Frame, loop: Loop, saved: dict[str, Any]) -> None:
         frames, record = frame.stack(), self.revival.moment.record
@@ -323,8 +357,16 @@ class Replay:
         self._guarded(lambda: self.revival.check_fit(frames))
         self._catch_up(loop, saved)
         self.revival.catch_up_iterators()
+        for path in self._files.still_open():
+            self.refuse(
+                f"The cell opens {_text.path(path)} afresh, through a library that cannot go on with the file as the run "
+                "left it. Open it inside the loop in an appending mode, write a file for each part, or use numpy.memmap."
+            )
         self.before_restoring()
         self._guarded(lambda: self.revival.restore_all(frames))
+        self.revival.verify(frames)
+        if self._forgiven and self.report.reasons:
+            self.report.notes.append(self._forgiven)
         self._journal.work, self._journal.steps = record["work"], record["step"]
         self._baseline.note_restored(record["frames"][0]["variables"])
         self.on_arrival(frame, loop)
@@ -335,7 +377,8 @@ class Replay:
 
     def _guarded(self, action: Callable[[], None]) -> None:
         try:
-            action()
+            with torch.inference_mode(False):  # what is made in that mode could never be trained
+                action()
         except ResumeRefused as error:
             self.refuse(str(error))
 

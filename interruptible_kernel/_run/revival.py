@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from .._source.settings import is_computed
-from .._state import fingerprint, kinds, past, randomness
+from .._state import kinds, past, randomness
+from .._state.checksum import checksum
+from .._state.compare import Comparison
+from .._state.encode import Encoder
+from .._state.graph import Graph
 from .._state.kinds import Kind
 from .._state.marks import Mark, Marks, maker, same, setting
 from .._state.portable import Decoder
 from .._state.report import Report, is_seed
 from .._state.restore import MISSING, Restorer
+from .._text import clip
 from .baseline import Baseline
 from .checkpoint import Moment
 from .draws import Trail
@@ -23,6 +27,8 @@ from .frames import Frame
 from .loaders import Pass
 from .snapshot import RANKS, machine
 from .tracer import Tracer
+
+SAME_DATA = "Keep its files, and the variables that it reads, as they were"
 
 
 class Revival:
@@ -35,11 +41,15 @@ class Revival:
         self.edited: set[int] = set()  # objects from the set-up with a setting that the user has changed
         self._tracer, self._marks = tracer, marks
         self._decoder = Decoder(moment.graph)
-        self._undo: list[Callable[[], object]] = []
+        self._restored: list[dict[str, Any]] = []
+        self.restorer.is_resuming = True
 
     def check_set_up(self) -> None:
         """Compare the set-up's objects with the checkpoint's, changing nothing."""
-        graph, trial = self.moment.graph, Report()
+        graph, trial = self.moment.graph, Report(unedited=self.report.unedited)
+        for mark in self._marks.inputs():
+            if mark.kind is Kind.TENSOR:
+                self.restorer.placer.protect(mark.get())
         for _, node, mark in self._from_set_up():
             live = mark.get()
             if node["kind"] == "input":
@@ -54,7 +64,9 @@ class Revival:
         self.report.reasons += self.moment.record["problems"]
         for name, now in self._machine.items():
             if (before := ({RANKS: 1} | self.moment.record["machine"]).get(name, now)) != now:
-                self.report.reasons.append(f"the {name} was {before} and is now {now}")
+                self.report.reasons.append(
+                    f"the {name} was {before} and is now {now}. For an exact resume, change it back"
+                )
 
     def find_edits(self, cell: Frame, baseline: Baseline, history: Sequence[str], lengths: frozenset[str]) -> None:
         """Sort the set-up's settings that differ into the user's edits, which stay, and the rest."""
@@ -72,8 +84,8 @@ class Revival:
                 cell.edits[name] = before, self._marks.namespace[name]
                 self.report.edit(name, before, now, is_length=name in lengths)
 
-    def restore_fixtures(self, cell: Frame) -> None:
-        """Small data that the set-up may have drawn by chance, such as a split, before any statement reads it."""
+    def restore_fixtures(self, cell: Frame) -> list[str]:
+        """Small data that the set-up made differently, before any statement reads it. Return its origins."""
         edited = {id(self._marks.namespace[name]) for name in cell.edits}
         fixtures = [
             (index, mark)
@@ -86,20 +98,22 @@ class Revival:
             (index, mark)
             for index, mark in fixtures
             if not _is_setting_of_an_object(mark)
-            and fingerprint.digest(self._decoder.decode([index])) != fingerprint.digest(mark.get())
+            and checksum(self._decoder.decode([index])) != checksum(_plain(mark.get()))
         ]
         names = [mark.origin for _, mark in differing]
         if self.restorer.keeps_fixtures:
-            self.report.reasons += [f"`{name}` holds other values than it did" for name in names]
-            return
+            self.report.reasons += [
+                f"`{name}` holds other values than it did. Give the set-up a seed" for name in names
+            ]
+            return []
         self.report.restored += names
         self.restorer.begin(early=True)
         for index, mark in differing:
-            self._undo.append(_undoer(mark.get()))
             self.restorer.resolve([index], mark.get(), mark.origin)
         self.restorer.commit()
         for _, mark in differing:
             mark.stamp(mark.get())
+        return names
 
     def prepare_workers(self) -> None:
         chance = self._tracer.chance
@@ -112,10 +126,6 @@ class Revival:
     def temporary_folders(self) -> Any:
         return self._decoder.decode(self.moment.record["temporary"])
 
-    def undo(self) -> None:
-        for step in self._undo:
-            step()
-
     def show_as_seen(self, frame: Frame, seen: dict[str, Any], read: frozenset[str], *, is_source: bool) -> None:
         """Give a statement's variables the values that it first saw. A loop's source gets all of its data back."""
         visible, values = frame.visible(), {}
@@ -125,7 +135,8 @@ class Revival:
             mark = self._marks.at(record["origin"]) if record["origin"] else None
             if mark and mark.get() is not None and mark.get() is not kinds.unwrapped(live):
                 live = mark.get()
-            if "value" in record and (is_source or not record["fresh"] or live is MISSING):
+            is_gone = bool(record["origin"]) and mark is None  # the name may hold what an earlier pass left
+            if "value" in record and (is_source or not record["fresh"] or live is MISSING or is_gone):
                 values[name] = self.restorer.resolve(record["value"], live, name)
             elif live is not MISSING or record["past"]:
                 values[name] = live
@@ -152,7 +163,9 @@ class Revival:
     def trail(self, saved: dict[str, Any]) -> Trail:
         records = {index: self.moment.states(states) for index, states, _ in saved["records"]}
         strides = {index: tuple(stride) for index, _, stride in saved["records"] if stride}
-        return Trail(saved["count"], records, strides, saved["first"], saved["last"])
+        return Trail(
+            saved["count"], records, strides, saved["first"], saved["last"], is_lossy=saved.get("lossy", False)
+        )
 
     def check_fit(self, frames: list[Frame]) -> None:
         self._resolve_variables(frames)
@@ -168,19 +181,26 @@ class Revival:
                 self._tracer.chance.restore(self.moment.states(saved["opened"]))
                 self.restorer.pair(index, live := self._tracer.iterators.start(source))
             if live is MISSING:
-                self.report.reasons.append(f"the iterator `{path}` could not be made again")
+                self.report.reasons.append(
+                    f"the iterator `{path}` could not be made again. Make it in the cell, before the loop"
+                )
                 continue
             self._advance(index, live, saved["count"])
             draws = self._tracer.iterators.track(live)
             draws.stop_following()
             if draws.differs:
-                self.report.reasons.append(f"`{path}` gives other data than it did")
+                self.report.reasons.append(f"`{path}` gives other data than it did. {SAME_DATA}")
 
     def restore_all(self, frames: list[Frame]) -> None:
         # Before the variables: a generator object may now stand for a later one that the run made.
         states = self.moment.states(self.moment.record["random"])
         self._tracer.chance.restore(states)
-        resolved = self._resolve_variables(frames)
+        self.restorer.has_caught_up = True
+        resolved = self._restored = self._resolve_variables(frames)
+        for frame in frames:
+            for loop in frame.loops if frame.script else ():
+                if loop.draws and frame.script and (saved := frame.script.open_loops[loop.site].get("iterator")):
+                    self.restorer.resolve(saved, loop.draws.get(), clip(loop.site.text))
         loops = [(loop, frame.script) for frame in frames for loop in frame.loops if loop.site.comprehension]
         kept = [self.restorer.resolve(s.open_loops[loop.site]["kept"], MISSING, "results") for loop, s in loops if s]
         self.restorer.commit()
@@ -199,6 +219,28 @@ class Revival:
             if torch.device(before) != now:
                 self.report.reasons.append(f"tensors were on {before} and are now on {now}")
         randomness.restore(states, randomness.global_generators())
+
+    def verify(self, frames: list[Frame]) -> None:
+        """Capture the state again, and name whatever is not as the checkpoint has it."""
+        if self.report.reasons:
+            return  # each of those would show here again
+        encoder, pairs = Encoder(self._marks, lambda encoder, iterator: None), []
+        encoder.defers = encoder.skips_insides = True
+        encoder.own_objects = {id(own["self"]) for frame in frames[1:] if "self" in (own := frame.variables())}
+        for frame, record, restored in zip(frames, self.moment.record["frames"], self._restored, strict=True):
+            live = frame.variables()
+            for name in [name for name in restored if name in live and name not in frame.edits]:
+                pairs.append((record["variables"][name], encoder.variable(name, live[name]), name))
+        now = Graph(encoder.nodes, encoder.tensors, bytes(encoder.blob))
+        comparison = Comparison(self.moment.graph, now, self.restorer.kept)
+        self.report.reasons += [
+            f"`{path}` did not come back as it was saved. Give its owner state_dict() and load_state_dict()"
+            for saved, captured, name in pairs
+            for path in comparison.differences(saved, captured, name)
+        ]
+        for mark in encoder.unproven:
+            if mark in self.restorer.inputs and not mark.is_unchanged():
+                self.report.other_data(self.restorer.inputs[mark])
 
     def _resolve_variables(self, frames: list[Frame]) -> list[dict[str, Any]]:
         self.restorer.begin()
@@ -246,8 +288,6 @@ def _is_setting_of_an_object(mark: Mark) -> bool:
     return isinstance(value, tuple | frozenset) or (is_short and not mark.origin.endswith(".indices"))
 
 
-def _undoer(value: Any) -> Callable[[], object]:
-    before = value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)
-    if isinstance(value, list) or hasattr(value, "shape"):
-        return lambda: value.__setitem__(slice(None) if isinstance(value, list) else ..., before)
-    return lambda: (value.clear(), (value.update if isinstance(value, set) else value.extend)(before))
+def _plain(value: Any) -> Any:
+    """As the decoder would give it."""
+    return list(value) if isinstance(value, list) else value

@@ -7,6 +7,7 @@ import dataclasses
 import hashlib
 import math
 import os
+import shutil
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from typing import Any
 from .. import _text
 from .._errors import CheckpointError
 from .._health import resources
+from .._replay.setup_draws import SetUpDraws
 from .._store.attempts import METRICS, Attempt, RunFolder, size_of
 from .._store.staging import Staging
 from .commit import Commit
@@ -36,11 +38,13 @@ class Saver:
         self.folder = acquire(control.options) if team.is_leader else RunFolder(control.options.run_folder)
         self.attempt: Attempt | None = None
         self.staging = Staging()
+        self.draws: SetUpDraws | None = None
         self.due_step = math.inf
         self.due_time = math.inf
         self._control, self._metrics, self._team = control, metrics, team
         self._writer: threading.Thread | None = None
-        self._has_waited = self._has_complained = self._has_retired = False
+        self._has_waited = self._has_complained = self._has_retired = self._is_owed = False
+        self._proving = 0.0  # seconds that reading the large inputs last took
         self._told: set[str] = set()
 
     def begin(self, attempt: Attempt | None, step: int, earlier_metrics: Path | None = None) -> None:
@@ -55,17 +59,29 @@ class Saver:
         else:
             self.attempt = self.folder.start_attempt(self.cell, notebook)
         self._metrics.write_to(self.attempt.folder / METRICS, earlier_metrics)
+        try:
+            if self.draws:
+                self.draws.write_to(self.attempt.folder)
+        except (OSError, CheckpointError) as error:
+            self._control.tell(
+                f"What the set-up drew by chance could not be saved: {_text.cause(error)}. A resume after a restart "
+                "needs the set-up to have a seed.",
+                is_warning=True,
+            )
 
     def schedule(self, step: int, stall: float) -> None:
         every = self._control.options.every
         self.due_step = (step // every.steps + 1) * every.steps if every.steps else math.inf
+        self.due_step = min([self.due_step, *(later for later in self._control.options.trial if later > step)])
         interval = (
-            max(every.seconds, 100 * stall * every.stretches) if every.seconds and self._team.is_leader else math.inf
+            max(every.seconds, 100 * (stall + self._proving) * every.stretches)
+            if every.seconds and self._team.is_leader
+            else math.inf
         )
         self.due_time = time.monotonic() + interval
 
     def is_due(self, step: int) -> bool:
-        return step >= self.due_step or time.monotonic() >= self.due_time
+        return self._is_owed or step >= self.due_step or time.monotonic() >= self.due_time
 
     def is_free(self) -> bool:
         if self._writer and not self._has_waited:
@@ -93,18 +109,21 @@ class Saver:
         """On failure `control.save_error` says why."""
         self.wait()
         self._describe(snapshot)
-        tensors = snapshot.copied_parts()
+        self._is_owed, tensors = False, snapshot.copied_parts()
+        more = (more or {}) | (
+            {"set_up": self.draws.embedded} if self.draws and self.draws.embedded and self.attempt else {}
+        )
         if not (
             in_background and self.has_room_for(sum(tensor.numel() * tensor.itemsize for tensor in snapshot.tensors))
         ):
-            self._write(snapshot, lambda: tensors, more or {})
+            self._write(snapshot, lambda: tensors, more)
             is_large = self._control.checkpoint and self._control.checkpoint.size > _SLOW_TO_DELETE
             self._start(self._tidy) if is_large else self._tidy()
             return
         copied = self.staging.copy(tensors)
 
         def write() -> None:
-            self._write(snapshot, copied, {})
+            self._write(snapshot, copied, more)
             self._tidy()
 
         self.staging.expect(snapshot.originals)
@@ -132,8 +151,10 @@ class Saver:
         if options.run_folder != self.folder.path:
             new = acquire(options)
             self.folder.release()
-            self.folder, self._control.options = new, options
+            self.folder, self._control.options, earlier = new, options, self.attempt
             self.begin(None, step)
+            for path in earlier.set_up_files() if earlier else ():
+                shutil.copy(path, self.attempt.folder if self.attempt else folder)
 
     def close(self) -> None:
         self.wait()
@@ -145,10 +166,15 @@ class Saver:
 
     def _write(self, snapshot: Snapshot, tensors: Callable[[], dict[str, Any]], more: dict[str, Any]) -> None:
         control, attempt = self._control, self.attempt
+        if not self._prove(snapshot):
+            self._is_owed = control.attention = True  # the next one will hold what has changed
+            return
         try:
+            self.folder.hold()
             path = Commit(self._team, attempt, more).run(lambda: dataclasses.replace(snapshot, **tensors()))
             control.checkpoint = Written(path, snapshot.step, size_of(path) if attempt else 0, time.time())
             control.save_error = None
+            self._metrics.mend()
             self._metrics.mark_saved(snapshot.step)
         except Exception as error:
             folder = attempt.folder if attempt else self.folder.path
@@ -157,6 +183,13 @@ class Saver:
             )
             control.attention = True
         control.changed()
+
+    def _prove(self, snapshot: Snapshot) -> bool:
+        """Data that is unchanged now was unchanged at the safe point, so training need not wait for this."""
+        started = time.monotonic()
+        is_sound = all([mark.is_unchanged() for mark in snapshot.unproven])  # noqa: C419 - each has to learn its own
+        self._proving = time.monotonic() - started if snapshot.unproven else self._proving
+        return is_sound
 
     def _start(self, work: Callable[[], None]) -> None:
         self._writer = threading.Thread(target=work, name="train-checkpoint", daemon=True)
@@ -196,13 +229,17 @@ class Saver:
                 f"without it: `--exclude {name}`."
             )
         problems = [problem for problem in snapshot.record["problems"] if problem not in self._told]
-        if problems and not snapshot.record.get("finished"):
+        for gap in set(snapshot.gaps) - self._told:
+            tell(gap, is_warning=True)
+        if problems and snapshot.record.get("finished"):
+            tell(f"This would not come back with `--resume`:{_text.bullets(problems)}", is_warning=True)
+        elif problems:
             tell(f"A resume after a restart would be approximate, because:{_text.bullets(problems)}", is_warning=True)
         for obstacle in set(snapshot.record["obstacles"]) - self._told:
             tell(
                 f"After a restart this run can be loaded (`%train load`) but not resumed: {obstacle}.", is_warning=True
             )
-        self._told.update(snapshot.large, problems, snapshot.record["obstacles"])
+        self._told.update(snapshot.large, snapshot.gaps, problems, snapshot.record["obstacles"])
 
 
 def acquire(options: Options) -> RunFolder:

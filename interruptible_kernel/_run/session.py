@@ -13,7 +13,7 @@ import inspect
 import threading
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,13 @@ import torch
 from .. import _text
 from .._errors import TrainingError
 from .._health import stacks
-from .._source import liveness
+from .._replay.setup_draws import SetUpDraws
 from .._source.rewrite import Rewriter
 from .._source.sites import Scope, Site
 from .._state import fingerprint, kinds
 from .._state.marks import Marks
 from .._store.attempts import OUTPUT
+from .._tracing.pending_graphs import PendingGraphs, holds_a_graph
 from . import loaders, registry, thread
 from .baseline import Baseline, Leftovers
 from .cell import Cell, Host
@@ -82,7 +83,10 @@ class Session(Control):
         self._is_fresh = False  # whether the newest checkpoint is of this very moment
         self._fresh_error: BaseException | None = None  # the failed fetch at which that checkpoint was taken
         self._unreadable: set[str] = set()
+        self._graphs = PendingGraphs()
+        self.began = time.time()  # of the first of the runs that this one continues
         self.baseline: Baseline
+        self.draws: SetUpDraws
 
     def start(self) -> None:
         self.tracer.wants_loss = not self.options.track
@@ -181,6 +185,9 @@ class Session(Control):
                 self._unwind()
             return
         self.attention = self._is_fresh = False
+        if (trial := self.options.trial) and self.saver.is_due(self.step):
+            self.stop() if self.step >= trial[-1] else self.save()
+            self.attention = False
         team, wanted = self.team, set()
         if not team.meet(loop):
             return
@@ -238,9 +245,13 @@ class Session(Control):
 
     # Checkpoints and pauses
 
-    def snapshot(self, capture: Callable[[Capture], Snapshot] = Capture.of_position) -> Snapshot:
-        snapshot = capture(Capture(self.tracer, self.marks, self.baseline))
-        snapshot.record |= {"metrics": self.figures.record(), "elapsed": self.clock.elapsed}
+    def snapshot(
+        self, capture: Callable[[Capture], Snapshot] = Capture.of_position, *, defers: bool = False
+    ) -> Snapshot:
+        with torch.inference_mode(False), torch.no_grad():
+            snapshot = capture(Capture(self.tracer, self.marks, self.baseline, defers=defers))
+        snapshot.record |= {"metrics": self.figures.record(), "elapsed": self.clock.elapsed, "began": self.began}
+        snapshot.record |= {"reasons": self.reasons, "set_up": self.draws.record, "code": self.draws.code()}
         snapshot.record["machine"] = machine(self.team.size)
         if self.team.size > 1 and capture is not Capture.of_end:
             snapshot.record["replicas"] = self.replicas.record(snapshot.record["problems"])
@@ -291,13 +302,32 @@ class Session(Control):
             if loop.has_lost_items or any(outer.role is Role.INNER for f in frame.stack() for outer in f.loops):
                 return False
             is_slow = tracer.has_stepped and self.wanted and time.monotonic() - self.wanted_since > _SLOW_SIDE_LOOP
-            return tracer.journal.work != loop.work or bool(is_slow and loop.effects and not loop.effects.minor)
-        if loop.may_evaluate and loop.passes and tracer.backwards == loop.pass_backwards:
-            # Losses summed over several batches for one backward pass: their graph cannot be saved.
-            carried = loop.site.all_binds - liveness.scratch_names(frame.scope, loop.site)
-            variables = frame.variables()
-            return not any(isinstance(v := variables.get(name), torch.Tensor) and v.grad_fn for name in carried)
-        return True
+            if tracer.journal.work == loop.work and not (is_slow and loop.effects and not loop.effects.minor):
+                return False
+        return self.is_forced or not self._awaits_a_backward_pass(loop)
+
+    def _awaits_a_backward_pass(self, loop: Loop) -> bool:
+        tracer = self.tracer
+        if tracer.roles.is_guessing or not (
+            self.wanted or self.saves_asked() or self.saver.is_due(self.step) or self.team.size > 1
+        ):
+            return False
+
+        def reachable() -> Iterator[Any]:
+            roots = Capture(tracer, self.marks, self.baseline).carried()
+            return (
+                value
+                for value, _, _ in self.marks.reachable(
+                    roots, lambda value: kinds.is_tunable(value) or kinds.is_loader(value)
+                )
+            )
+
+        if self.team.size > 1:  # every rank has to give the same answer, whenever it was first asked
+            has_skipped = loop.may_evaluate and loop.passes > 0 and tracer.backwards == loop.pass_backwards
+            return has_skipped and holds_a_graph(reachable())
+        is_step = loop.role is Role.STEP
+        may_evaluate = loop.role is Role.SIDE or (not is_step and tracer.backwards > 0)
+        return self._graphs.must_wait(reachable, is_in_a_step_loop=is_step, may_evaluate=may_evaluate)
 
     def save_now(self, capture: Callable[[Capture], Snapshot] = Capture.of_position) -> None:
         token, activity = self.saves_asked(), self.activity
@@ -319,7 +349,7 @@ class Session(Control):
         started, staging, is_copied = time.monotonic(), self.saver.staging, not self.ending.holds_the_staging()
         if is_copied:
             staging.start_copying()
-        self.try_to_save(lambda: self.saver.save(self.snapshot(), in_background=is_copied))
+        self.try_to_save(lambda: self.saver.save(self.snapshot(defers=self.team.size == 1), in_background=is_copied))
         staging.forget_head_start()
         self.saver.schedule(self.step, time.monotonic() - started)
 
@@ -370,6 +400,9 @@ class Session(Control):
 
     def _conclude(self, outcome: BaseException | None) -> tuple[State, str]:
         self.supervisor.stop()
+        self.figures.drain()
+        if self.figures.repeats:
+            self.figures.repeats.close()
         is_between_steps = outcome is self._fresh_error or (self.tracer.unwinding and not self.is_torn)
         self._fresh_error = None
         return self.ending.conclude(outcome, is_fresh=self._is_fresh and is_between_steps)
@@ -385,10 +418,12 @@ class Session(Control):
 
     def _run_the_cell(self) -> None:
         resume = Resume(self)
+        self.draws = self.saver.draws = SetUpDraws(self.marks.namespace, self.host.history, self.options.exclude)
         self.baseline = Baseline(self.scope, self.marks, self.leftovers if resume.find() else None)
         self._protect_earlier_workers()
         rewriter = Rewriter(self.scope, self.tracer)
         code = rewriter.link(compile(rewriter.cell(), self.cell.filename, "exec", self.cell.flags, dont_inherit=True))
+        self.marks.cell = code
         with self.tracer.chance.loaders.watching(), contextlib.suppress(Finished), resume.entering():
             if not self.tracer.roles.cell_effects.loops:
                 self.tell(
@@ -429,6 +464,9 @@ class Session(Control):
         self.supervisor.close()
         self.saver.close()
         self.tracking.release()
+        self._graphs.release()
+        self.marks.cell = self.saver.draws = None
+        vars(self).pop("draws", None)
         self.progress.release()
         tracer.release()
         if state is State.stopped and (self.checkpoint.size if self.checkpoint else 0) > _WORTH_COLLECTING:

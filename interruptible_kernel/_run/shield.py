@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
+import inspect
 import io
 import os
 import shutil
 import sys
+import tempfile
 import threading
 import warnings
 import weakref
@@ -19,6 +22,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from .._patches import replace_attribute
 
 _DESTRUCTIVE = [(os, "remove"), (os, "unlink"), (os, "rmdir"), (os, "truncate"), (shutil, "rmtree")]
 _MOVING = [(os, "rename"), (os, "replace"), (shutil, "move")]
@@ -29,6 +34,7 @@ class Shield:
         self._thread, self._process = threading.current_thread(), os.getpid()
         self._undo = contextlib.ExitStack()
         self._created: set[str] = set()
+        self._opened: list[str] = []  # the files among those
         self._diverted: list[tuple[weakref.ref[Any], str]] = []
         self._is_up = False
 
@@ -46,15 +52,21 @@ class Shield:
         self._patch(vars(os), "system", lambda original, command: 0)
         self._patch(vars(torch), "save", self._save)
         self._patch(vars(warnings), "warn", lambda original, *arguments, **keywords: None)
+        if numpy := sys.modules.get("numpy"):
+            mapping = self._guarded(numpy.memmap.__new__, self._map)
+            self._undo.enter_context(replace_attribute(numpy.memmap, "__new__", staticmethod(mapping)))
         for name in ("stdout", "stderr"):
             self._replace(vars(sys), name, _Muted(getattr(sys, name), self.applies))
 
-    def lower(self) -> None:
+    def lower(self, *, is_giving_up: bool = False) -> None:
         if not self._is_up:
             return
         self._is_up = False
         self._undo.close()
-        for reference, path in self._diverted:
+        for path in self._opened if is_giving_up else ():
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(path)
+        for reference, path in () if is_giving_up else self._diverted:
             if (file := reference()) is not None and not file.closed:
                 file.flush()
                 real = os.open(path, os.O_RDWR if file.readable() else os.O_WRONLY)
@@ -66,12 +78,14 @@ class Shield:
         return self._is_up and threading.current_thread() is self._thread and os.getpid() == self._process
 
     def _patch(self, owner: dict[str, Any], name: str, guard: Callable[..., Any]) -> None:
-        original = owner[name]
+        self._replace(owner, name, self._guarded(owner[name], guard))
 
+    def _guarded(self, original: Callable[..., Any], guard: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
         def guarded(*arguments: Any, **keywords: Any) -> Any:
             return guard(original, *arguments, **keywords) if self.applies() else original(*arguments, **keywords)
 
-        self._replace(owner, name, guarded)
+        return guarded
 
     def _replace(self, owner: dict[str, Any], name: str, value: object) -> None:
         original, owner[name] = owner[name], value
@@ -88,12 +102,21 @@ class Shield:
 
     def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
         writes = any(letter in mode for letter in "wax")
+        if writes and isinstance(file, str | os.PathLike) and not os.path.lexists(file):
+            self._opened.append(os.path.abspath(file))
         if not writes or keywords.get("opener") or not self._is_protected(file) or not os.path.isfile(file):
             return original(file, mode, *arguments, **keywords)
-        keywords["opener"] = lambda path, flags: os.open(os.devnull, os.O_RDWR)
+        keywords["opener"] = lambda path, flags: _scratch_file() if "+" in mode else os.open(os.devnull, os.O_RDWR)
         opened = original(file, mode, *arguments, **keywords)
         self._diverted.append((weakref.ref(opened), os.path.abspath(os.fsdecode(file))))
         return opened
+
+    def _map(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """A memory map that would be made afresh is opened as it is."""
+        call = inspect.signature(original).bind(*arguments, **keywords)
+        if call.arguments.get("mode") in ("w+", "write") and self._is_protected(call.arguments["filename"]):
+            call.arguments["mode"] = "r+"
+        return original(*call.args, **call.kwargs)
 
     def _destroy(self, original: Callable[..., Any], path: Any, *arguments: Any, **keywords: Any) -> None:
         if keywords.get("dir_fd") is not None or (os.path.lexists(path) and not self._is_protected(path)):
@@ -115,6 +138,12 @@ class Shield:
     def _save(self, original: Callable[..., Any], obj: object, f: Any, *arguments: Any, **keywords: Any) -> None:
         if not self._is_protected(f):
             original(obj, f, *arguments, **keywords)
+
+
+def _scratch_file() -> int:
+    """For code that reads back, or measures, what it has just written."""
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 class _Muted:

@@ -5,19 +5,24 @@ from __future__ import annotations
 import ast
 import collections
 import json
+import threading
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from .. import _text
+from .._owner import is_user_class
 from .._source import liveness
 from .._source.edits import outline
-from .._state import fingerprint, kinds, past, portable, sharded
+from .._state import closures, fingerprint, iterators, kinds, past, portable, sharded
 from .._state.encode import Encoder, Node
 from .._state.graph import as_tensor
 from .._state.kinds import Kind
-from .._state.marks import SMALL, Marks, is_irreplaceable
+from .._state.marks import SMALL, Mark, Marks, is_irreplaceable, maker
 from .._state.randomness import States
+from .._tracing.written_files import open_for_writing
 from . import loaders
 from .baseline import Baseline
 from .draws import Draws
@@ -46,6 +51,8 @@ class Snapshot:
     originals: list[torch.Tensor]
     frozen: int  # bytes of frozen weights, if they dwarf the rest
     shards: dict[str, tuple[Any, ...]]  # by name: the place in `tensors` of this rank's part, the shape, the offset
+    unproven: list[Mark]  # large inputs that it takes to be unchanged, which has to be proved before it is written
+    gaps: list[str]  # in `objects`
 
     def copied_parts(self) -> dict[str, Any]:
         return {"objects": self.objects, "tensors": self.tensors, "weights": self.weights}
@@ -65,9 +72,11 @@ def machine(ranks: int) -> dict[str, Any]:
 
 
 class Capture:
-    def __init__(self, tracer: Tracer, marks: Marks, baseline: Baseline) -> None:
+    def __init__(self, tracer: Tracer, marks: Marks, baseline: Baseline, *, defers: bool = False) -> None:
         self._tracer, self._marks, self._baseline = tracer, marks, baseline
         self._encoder = Encoder(marks, self._describe_iterator)
+        self._encoder.defers = defers
+        self._obstacles: list[str] = []
         self.unmatched = set(marks.excluded) - baseline.names
         self._saved: dict[str, Any] = {}
         self.undrawn: Draws | None = None  # whose latest draw failed, and is to be made again
@@ -82,7 +91,41 @@ class Capture:
                 self._encoder.problems += sorted(frame.doubts)
                 record |= {"note": dict(frame.note), "opened": self._states(frame.opened)}
             record["loops"] = [self._loop(loop, repeat_pass and loop is frames[-1].loops[-1]) for loop in frame.loops]
+        self._check_the_way_back(frames, records)
         return self._finish(records)
+
+    def carried(self) -> dict[str, Any]:
+        """The variables whose values a later pass may read."""
+        cell, *functions = self._tracer.frame.stack()
+        names, namespace = (self._baseline.names | self._baseline.globals) - self._marks.excluded, self._marks.namespace
+        found = {name: namespace[name] for name in names - self._scratch(cell, or_unused=True) if name in namespace}
+        for depth, frame in enumerate(functions):
+            scratch = self._scratch(frame, or_unused=True)
+            found |= {f"{depth} {name}": value for name, value in frame.variables().items() if name not in scratch}
+        return found
+
+    def _check_the_way_back(self, frames: list[Frame], records: list[Record]) -> None:
+        """Each statement that has to run again must have all that it reads, and must empty no file."""
+        kept = [
+            (entry, saved)
+            for frame, record in zip(frames, records, strict=True)
+            for entry, saved in zip(frame.entries, record["entries"], strict=True)
+            if entry.rerun
+        ]
+        makers = {"", "0", *(str(entry.serial) for entry, _ in kept), *(str(frame.serial) for frame in frames)}
+        headers = {loop.header for frame in frames for loop in frame.loops}
+        for entry, saved in kept:
+            for name, seen in saved["seen"].items() if entry in headers else ():
+                if seen["origin"] and maker(seen["origin"]) not in makers and "value" not in seen:
+                    self._encoder.problems.append(
+                        f"the loop on line {entry.site.line} began with a `{name}` that is gone. Keep it under that name"
+                    )
+            for path in sorted({*entry.writes} & open_for_writing()) if entry.writes else ():
+                self._obstacles.append(
+                    f"line {entry.site.line} has {_text.path(Path(path))} open for writing through a library, and would "
+                    "empty it if it ran again. Open the file inside the loop in an appending mode, write a file for "
+                    "each part, or use numpy.memmap"
+                )
 
     def of_end(self) -> Snapshot:
         return self._finish(self._frames_variables(self._tracer.frame.stack()[:1]))
@@ -100,7 +143,9 @@ class Capture:
                 if kinds.kind_of(variables[name]) is not Kind.SCALAR:
                     encoder.excluded.add(id(kinds.unwrapped(variables[name])))
                 if self._baseline.has_changed(name, variables[name]):
-                    encoder.problems.append(f"`{name}` changes during the run, and is excluded")
+                    encoder.problems.append(
+                        f"`{name}` changes during the run, and is excluded. Drop it from `--exclude`"
+                    )
         encoder.own_objects = {id(variables["self"]) for variables in owned if "self" in variables}
         for frame in frames[1:]:
             assert frame.python
@@ -126,7 +171,7 @@ class Capture:
                 self._saved[name] = value
         in_loops = frozenset().union(*(site.reads for site in frame.scope.sites if site.in_loop))
         encoder.problems += [
-            f"`{name}` is an iterator that is advanced out of sight"
+            f"`{name}` is an iterator that is advanced out of sight. Draw from it with next() in the loop"
             for name in sorted(encoder.untracked_iterators & in_loops - scratch - frame.scope.drawn_openly)
         ]
         scope = frame.scope
@@ -153,13 +198,15 @@ class Capture:
             if is_alias and name not in self._marks.excluded:
                 self._saved.setdefault(name, value)
 
-    def _scratch(self, frame: Frame) -> frozenset[str]:
+    def _scratch(self, frame: Frame, *, or_unused: bool = False) -> frozenset[str]:
+        """`or_unused` adds those that only the code after the loop reads."""
         inside = {loop.site for loop in frame.loops if loop.is_inside}
         found: set[str] = set()
         for site in self._tracer.leaf_sites:
             if site not in inside and frame.scope.site_of.get(site.node) is site:
-                found |= liveness.scratch_names(frame.scope, site) - liveness.read_outside(frame.scope, site)
-        return frozenset(found - (self._encoder.globals if frame.caller is None else set()))
+                read_later = frozenset() if or_unused else liveness.read_outside(frame.scope, site)
+                found |= liveness.scratch_names(frame.scope, site) - read_later
+        return frozenset(found - (self._encoder.globals | self._baseline.globals if frame.caller is None else set()))
 
     def _is_a_burden(self, value: object) -> bool:
         """Large, or not to be made again. A small leftover is kept, in case a later cell looks at it."""
@@ -178,7 +225,7 @@ class Capture:
         if entry.rerun:
             is_header = any(loop.header is entry for loop in frame.loops)
             names = self._tracer.journal.names_behind(frame, entry.site.reads) if is_header else entry.seen
-            record |= {"whole": entry.whole, "built": entry.built, "results": entry.results}
+            record |= {"whole": entry.whole, "built": entry.built, "rebuilds": entry.rebuilds, "results": entry.results}
             record["random"] = self._states(entry.random or {})
             record["seen"] = {n: self._seen(n, seen, variables) for n, seen in entry.seen.items() if n in names}
             record["calls"] = [[c.name, c.worked, self._encoder.variable(c.name, c.value)] for c in entry.calls]
@@ -204,7 +251,13 @@ class Capture:
         passes, kept = loop.passes - repeat_pass, loop.restored + loop.kept
         if isinstance(loop.site.comprehension, ast.DictComp) and len(kept) % 2:
             kept.pop()  # a key whose value is still being worked out
+        draws, text = loop.draws, _text.clip(loop.site.text)
+        is_in_place = draws and draws is not self.undrawn and not repeat_pass and not draws.has_looked_ahead
+        is_saved = draws and draws.is_lossy and is_in_place and iterators.position(draws.get()) != iterators.FINISHED
+        if draws and draws.is_lossy and not is_in_place:
+            self._encoder.problems.append(f"`{text}` draws random numbers, and was left in the middle of a pass")
         return {
+            "iterator": self._encoder.variable(text, draws.get()) if draws and is_saved else None,
             "site": loop.site.index,
             "role": loop.role.value,
             "passes": passes,
@@ -222,6 +275,7 @@ class Capture:
         if draws is None:
             return None
         described = self._trail(draws, draws.count)
+        described["lossy"] &= draws is not self.undrawn
         if draws.source is not None:
             described |= {"source": encoder.encode(draws.source), "opened": self._states(draws.opened)}
         return described
@@ -229,7 +283,13 @@ class Capture:
     def _trail(self, draws: Draws, count: int) -> Record:
         trail = draws.trail(count)
         records = [[index, self._states(states), trail.strides.get(index)] for index, states in trail.records.items()]
-        return {"count": trail.count, "first": trail.first, "last": trail.last, "records": records}
+        return {
+            "count": trail.count,
+            "first": trail.first,
+            "last": trail.last,
+            "records": records,
+            "lossy": trail.is_lossy,
+        }
 
     def _states(self, states: States) -> Record:
         return {name: self._encoder.variable("random state", state) for name, state in states.items()}
@@ -242,12 +302,22 @@ class Capture:
             if was_running and not is_plain:
                 name = origin.rpartition("#")[2]
                 self._encoder.problems.append(
-                    f"the workers of `{name}` were started before the run, and may draw random numbers"
+                    f"the workers of `{name}` were started before the run, and may draw random numbers. Make the loader again first"
                 )
             passes = [
                 [self._states({} if is_plain else old.random), old.drawn] for old in chance.loaders.history(loader)
             ]
             found[origin] = {"was_running": was_running, "passes": passes}
+        for loader in list(chance.loaders.unordered):
+            name = mark.origin.rpartition("#")[2] if (mark := self._marks.of(loader)) else "DataLoader"
+            self._encoder.problems.append(
+                f"`{name}` gives batches in the order in which they are ready, so some may be skipped or repeated. "
+                "Drop `in_order=False`"
+            )
+        if self._encoder.queues and any(map(_runs_users_code, threading.enumerate())):
+            self._encoder.problems.append(
+                f"`{self._encoder.queues[0]}` may be filled by a thread, whose place cannot be saved. Load with a DataLoader"
+            )
         return found
 
     def _finish(self, frames: list[Record]) -> Snapshot:
@@ -262,8 +332,9 @@ class Capture:
         record |= {"step": journal.steps, "work": journal.work, "serial": next(journal.serials), "nodes": encoder.nodes}
         record["temporary"] = encoder.variable("a temporary folder", self._tracer.temporary.contents(encoder.problems))
         record["problems"] = list(dict.fromkeys(encoder.problems))
-        record["obstacles"] = list(dict.fromkeys(self._tracer.unrepeatable))
-        objects = portable.state_dicts(self._saved, encoder.weights, encoder.skipped)
+        record["obstacles"] = list(dict.fromkeys(self._tracer.unrepeatable + self._obstacles))
+        record["python"], gaps = closures.PYTHON, list[str]()
+        objects = portable.state_dicts(self._saved, encoder.weights, encoder.skipped, gaps)
         others = [name for name, value in self._saved.items() if name not in objects and _is_bookkeeping(value)]
         limit = max(_NAMED_FROM, encoder.weight_bytes // 4)
         frozen = encoder.frozen_bytes if encoder.frozen_bytes > max(50 * _NAMED_FROM, 0.8 * encoder.weight_bytes) else 0
@@ -281,6 +352,8 @@ class Capture:
             encoder.originals,
             frozen,
             self._name_shards(objects),
+            encoder.unproven,
+            gaps,
         )
 
     def _name_shards(self, objects: Record) -> dict[str, tuple[Any, ...]]:
@@ -293,6 +366,11 @@ class Capture:
                 names[identity] = f"{path}#{repeats[path]}"
         self._marks.shard_names = names
         return {names[key]: (place, tuple(t.shape), sharded.box(t)[0]) for key, (place, t, _) in found.items()}
+
+
+def _runs_users_code(thread: threading.Thread) -> bool:
+    target = getattr(thread, "_target", None)
+    return is_user_class(type(thread)) or any(kinds.functions_of(getattr(target, "__func__", target)))
 
 
 def _is_stateful(value: object) -> bool:

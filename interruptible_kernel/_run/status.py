@@ -92,6 +92,7 @@ class Status:
     wanted: str = ""  # "pause" or "stop", until it has happened
     is_overdue: bool = False
     error: str = ""
+    reasons: tuple[str, ...] | None = None  # why it is approximate; None if it has never been resumed
 
     @property
     def position(self) -> str:

@@ -107,9 +107,10 @@ class Tracer(ComprehensionHooks):
             return callee
         if cls is _METHOD:
             if isinstance(callee.__self__, torch.nn.Module) and getattr(callee, "__name__", "") not in _MODULE_API:
-                self.journal.work += (
-                    self.frame.quick or getattr(callee, "__name__", "") == "forward" or self._twins.of(callee) is callee
-                )
+                if self.frame.quick or getattr(callee, "__name__", "") == "forward":
+                    self.journal.work += 1
+                elif self._twins.of(callee) is callee:
+                    self.journal.methods.watch(callee.__self__)
             elif callee == builtins.input or callee == getpass.getpass:
                 return self._stand_in(callee)
         if issubclass(cls, type):

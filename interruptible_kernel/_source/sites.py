@@ -105,11 +105,11 @@ class Site:
     @cached_property
     def binds(self) -> frozenset[str]:
         """Names and dotted attributes that the header assigns."""
-        return frozenset(_bound(self.header))
+        return frozenset(names_bound(self.header))
 
     @cached_property
     def all_binds(self) -> frozenset[str]:
-        return frozenset(_bound([self.node]))
+        return frozenset(names_bound([self.node]))
 
     @cached_property
     def has_call(self) -> bool:
@@ -125,6 +125,20 @@ class Site:
         if last_name(callee) == "run_line_magic":
             return ast.unparse(self.node.value.args[0]).strip("'") in {"rm", "cp", "mv", "time", "timeit"}
         return owner in _OUTPUT_OWNERS or bool(_OUTPUT.fullmatch(last_name(callee)))
+
+    @cached_property
+    def acts_on(self) -> frozenset[str]:
+        """The objects that it assigns items of, or calls a method of for its effect alone."""
+        match self.node:
+            case ast.Assign(targets=targets):
+                nodes: list[ast.AST] = list(targets)
+            case ast.AugAssign(target=ast.Subscript() as target):
+                nodes = [target]
+            case ast.Expr(value=ast.Call(func=ast.Attribute(value=owner))):
+                nodes = [owner]
+            case _:
+                return frozenset()
+        return frozenset(filter(None, map(_indexed, nodes)))
 
     @cached_property
     def only_collects(self) -> bool:
@@ -236,6 +250,11 @@ def dotted(node: ast.AST) -> str:
     return owner and f"{owner}.{last_name(node)}"
 
 
+def _indexed(node: ast.AST) -> str:
+    """`a.b` for `a.b[i][j]`."""
+    return _indexed(node.value) if isinstance(node, ast.Subscript) else dotted(node)
+
+
 def last_name(node: ast.AST) -> str:
     return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
 
@@ -279,7 +298,7 @@ def _header(node: ast.AST) -> list[ast.AST]:
     return [node]
 
 
-def _bound(nodes: Iterable[ast.AST]) -> Iterator[str]:
+def names_bound(nodes: Iterable[ast.AST]) -> Iterator[str]:
     for node in nodes:
         if isinstance(node, Definition):
             yield node.name
@@ -288,4 +307,4 @@ def _bound(nodes: Iterable[ast.AST]) -> Iterator[str]:
         elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
             yield from filter(None, [dotted(node)])
         elif not isinstance(node, Comprehension | ast.Lambda):
-            yield from _bound(ast.iter_child_nodes(node))
+            yield from names_bound(ast.iter_child_nodes(node))

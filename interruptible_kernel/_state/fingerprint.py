@@ -1,11 +1,14 @@
-"""Short digests of data, the same in every process, so that inputs can be recognised without being stored."""
+"""Quick digests of a sample of some data, the same in every process.
+
+A sample can prove that data differs, never that it is the same: for that, see `checksum`. Checkpoints hold these
+digests, of batches and in format 1 of inputs, so the way of working them out must not change.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import itertools
-import pickle
 import sys
 from typing import Any
 
@@ -15,8 +18,8 @@ from zlib_ng import zlib_ng
 from . import kinds, sharded, values
 from .kinds import Kind
 
-THOROUGH = 2**30  # bytes read in full when an input is first seen; more is sampled
-QUICK = 2**24  # the same for the check at each checkpoint
+QUICK = 2**24  # bytes read in full; more is sampled
+THOROUGH = 2**30  # the same for an input of format 1
 _SAMPLED_ITEMS = {THOROUGH: 20_000, QUICK: 256}
 
 
@@ -33,14 +36,6 @@ def byte_count(value: Any) -> int:
         case Kind.TABLE:
             return int(value.size * 8)
     return sys.getsizeof(value) if isinstance(value, str | bytes) else 8
-
-
-def pickled_digest(value: object) -> int | None:
-    """For an object that can only be watched for change, within this process. None if it cannot be."""
-    try:
-        return zlib_ng.crc32(pickle.dumps(value))
-    except Exception:
-        return None
 
 
 class _Digest:

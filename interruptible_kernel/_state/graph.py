@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -41,10 +42,13 @@ class Graph:
     def array(self, node: Node) -> Any:
         import numpy
 
-        if "tensor" not in node:
-            return numpy.empty(0, node["dtype"]).reshape(node["shape"])
-        flat = self.tensors[node["tensor"]].numpy().view(node["dtype"])
-        return flat.reshape(node["shape"]).copy("F" if node["fortran"] else "C")
+        dtype = numpy.lib.format.descr_to_dtype(ast.literal_eval(node["record"])) if "record" in node else node["dtype"]
+        if "data" in node:
+            flat = numpy.frombuffer(self.blob, "uint8", node["data"][1], node["data"][0]).view(dtype)
+        else:
+            flat = self.tensors[node["tensor"]].numpy().view(dtype) if "tensor" in node else numpy.empty(0, dtype)
+        data = flat.reshape(node["shape"]).copy("F" if node["fortran"] else "C")
+        return numpy.ma.MaskedArray(data, self.array(self.nodes[node["mask"][0]])) if "mask" in node else data
 
     def unpacked(self, node: Node, device: torch.device | str = "cpu") -> list[Any]:
         tensor = self.tensors[node["tensor"]]
@@ -63,7 +67,8 @@ def as_bytes(tensor: torch.Tensor) -> bytes:
 def as_table(class_name: str, parts: dict[str, Any]) -> Any:
     import pandas
 
-    labels, columns, dtypes = parts["labels"], parts["columns"], parts["dtypes"]
+    labels, columns = parts["labels"], parts["columns"]
+    dtypes = [dtype if isinstance(dtype, str) else pandas.CategoricalDtype(*dtype) for dtype in parts["dtypes"]]
     if parts["index"] is None:
         return pandas.Index(columns[0], name=labels[0])
     rows, names = parts["index"]

@@ -11,6 +11,7 @@ import io
 import itertools
 import random
 import sys
+import threading
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +20,7 @@ import torch
 from torch import nn
 
 from .._owner import is_user_class, is_user_file, is_user_module
-from . import sharded, values, views
+from . import hooks, native, sharded, stateless, values, views
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 
@@ -40,35 +41,17 @@ class Kind(enum.StrEnum):
     CODE = enum.auto()  # a function, class or Python module: found again by name, never stored
     ITERATOR = enum.auto()
     FILE = enum.auto()
-    IGNORED = enum.auto()
-    OPAQUE = enum.auto()
+    IGNORED = enum.auto()  # known to hold no state: see `stateless`
+    OPAQUE = enum.auto()  # its state is not in attributes: see `native`
 
 
-# What these packages make shows or reports things, or (the last line) is only read from.
-_REPORTING = frozenset(
-    """IPython PIL _csv _thread _weakref aim bokeh clearml comet_ml concurrent contextlib csv fastprogress
-    interruptible_kernel ipykernel ipywidgets livelossplot logging loguru matplotlib mlflow multiprocessing neptune
-    plotly psutil queue re rich seaborn tempfile tensorboard tensorboardX threading tqdm traitlets typing wandb
-    weakref zmq
-    cv2 datasets h5py lmdb pyarrow sentencepiece tiktoken tokenizers""".split()  # noqa: SIM905
-)
-_REPORTING_IN_TORCH = (
-    "torch.utils.tensorboard",
-    "torch.utils.hooks",
-    "torch.profiler",
-    "torch.autograd",
-    "torch.amp.autocast_mode",
-    "torch.cuda.streams",
-    "torch.distributed.distributed_c10d",
-    "torch.distributed.device_mesh",
-    "torch._C._distributed",
-    "torch._dynamo",
-)
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DataParallel": "module", "DistributedDataParallel": "module"}
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _MODULE_MACHINERY = frozenset({*vars(nn.Module()), "_compiled_call_impl", "_c", "_flat_weight_refs"} - {"training"})
 _OPTIMIZER_MACHINERY = ("_optimizer_", "_zero_grad_", "_warned_")
-_CALLABLES = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial)
+_BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
+_CALLABLES = (types.FunctionType, types.MethodType, types.MethodDescriptorType, functools.partial, *_BOUND)
+_WITHOUT_ATTRIBUTES = frozenset({list, tuple, set, frozenset, dict, collections.deque, collections.defaultdict})
 
 
 def kind_of(value: object) -> Kind:
@@ -104,18 +87,26 @@ def _kind_of_class(cls: type) -> Kind:
     for base, kind in by_base:
         if issubclass(cls, base):
             return Kind.PROTOCOL if kind is Kind.INSTANCE and _has_own_protocol(cls) else kind
-    packages = {str(base.__module__).partition(".")[0] for base in cls.__mro__[1:]} - {"typing", "contextlib"} | {
-        package
-    }
-    if (packages & _REPORTING and cls.__name__ not in ("reader", "DictReader")) or str(cls.__module__).startswith(
-        _REPORTING_IN_TORCH
-    ):
+    if stateless.is_output(cls) or stateless.is_machinery(cls):
         return Kind.IGNORED
+    if stateless.is_file(cls):
+        return Kind.FILE
+    if stateless.is_remote(cls) or stateless.is_image(cls):
+        return Kind.OPAQUE
     if hasattr(cls, "__next__"):
         return Kind.ITERATOR
     if hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict") and not _has_an_empty_protocol(cls):
         return Kind.PROTOCOL
-    return Kind.INSTANCE if cls.__dictoffset__ or _slots(cls) else Kind.OPAQUE
+    has_attributes = cls.__dictoffset__ or _slots(cls) or issubclass(cls, threading.local)
+    return Kind.INSTANCE if has_attributes else Kind.OPAQUE
+
+
+def has_native_state(value: object) -> bool:
+    cls: Any = type(value)
+    kind = kind_of(value)
+    if kind is not Kind.INSTANCE:
+        return kind is Kind.OPAQUE and (native.has_state(cls) or stateless.is_remote(cls) or stateless.is_image(cls))
+    return native.has_state(cls) and not issubclass(cls, threading.local) and not views.view_of(cls)
 
 
 def _is_loader_class(cls: type) -> bool:
@@ -170,7 +161,8 @@ def parts(value: Any, kind: Kind) -> dict[Any, Any]:
         case Kind.SEQUENCE:
             return dict(enumerate(value))
         case Kind.MAPPING:
-            return dict(dict.items(value))
+            is_ordered = isinstance(value, collections.OrderedDict)
+            return dict(collections.OrderedDict.items(value) if is_ordered else dict.items(value))
         case Kind.MODULE:
             own = vars(value)
             # Weights first: a plain attribute may share their memory, as under spectral_norm.
@@ -180,39 +172,68 @@ def parts(value: Any, kind: Kind) -> dict[Any, Any]:
                 for name, part in own.items()
                 if name not in _MODULE_MACHINERY and not sharded.is_bookkeeping(name)
             }
-            return found | _users_hooks(value)
+            return found | _hooks(value)
         case Kind.TENSOR:
-            return _users_hooks(value)
+            return extras(value, kind) | _hooks(value)
         case Kind.INSTANCE:
             if view := views.view_of(type(value)):
                 return view(value)
             found = attributes(value)
-            return _without_machinery(found) if views.is_from_a_framework(type(value)) else found
-        case Kind.PROTOCOL:
+            return _without_machinery(found) if views.is_from_a_framework(type(value)) else found | _hooks(value)
+        case Kind.PROTOCOL if _has_own_protocol(type(value)) or views.is_from_a_framework(type(value)):
             # What its own state_dict() cannot bring back: modes, gradients, and the order of the data.
             return {name: part for name, part in attributes(value).items() if _belongs_to_torch(part)}
+        case Kind.PROTOCOL:
+            return attributes(value)  # a state_dict() often leaves out a counter
         case Kind.ITERATOR:
-            return attributes(value) if is_user_class(type(value)) else {}
+            return {} if isinstance(value, torch.utils.data.dataloader._BaseDataLoaderIter) else attributes(value)
+        case Kind.IGNORED:
+            return _state_of_an_output(value)
         case Kind.CODE:
             return _code_parts(value)
     return {}
 
 
-def hooks_of(value: Any) -> list[Any]:
-    if isinstance(value, torch.Tensor):
-        tables = [value._backward_hooks, value._post_accumulate_grad_hooks]
-    else:
-        tables = [value._forward_hooks, value._forward_pre_hooks, value._backward_hooks]
-    return [hook for table in tables if table for hook in table.values() if not sharded.is_machinery(hook)]
+def extras(value: Any, kind: Kind) -> dict[str, Any]:
+    """The attributes of a tensor, array or container."""
+    cls = type(value)
+    if kind is Kind.TENSOR:
+        own = {} if sharded.is_distributed(value) else vars(value)
+        return {name: part for name, part in own.items() if not sharded.is_bookkeeping(name)} if own else {}
+    if cls in _WITHOUT_ATTRIBUTES or getattr(value, "__dict__", None) is value:
+        return {}
+    has_some = kind in (Kind.SEQUENCE, Kind.MAPPING) or (kind is Kind.ARRAY and is_user_class(cls))
+    return attributes(value) if has_some else {}
 
 
-def _users_hooks(value: Any) -> dict[str, Any]:
-    """For the state that they keep. A name in angle brackets is never assigned."""
+def table_parts(table: Any) -> dict[str, Any]:
+    columns = [table.iloc[:, place] for place in range(table.shape[1])] if table.ndim == 2 else [table]
+    index = getattr(table, "index", None)
     return {
-        f"<hook {place}>": hook
-        for place, hook in enumerate(hooks_of(value))
-        if (kind_of(hook) is Kind.CODE or is_user_class(type(hook)))
+        "labels": list(table.columns) if table.ndim == 2 else [table.name],
+        "columns": [column.to_numpy() for column in columns],
+        "dtypes": [_dtype_of(column.dtype) for column in columns],
+        "index": None if index is None else (index.to_numpy(), list(index.names)),
     }
+
+
+def _dtype_of(dtype: Any) -> Any:
+    return [dtype.categories.to_numpy(), dtype.ordered] if str(dtype) == "category" else str(dtype)
+
+
+def _hooks(value: Any) -> dict[str, Any]:
+    """For the state that they keep. A name in angle brackets is never assigned."""
+    return {f"<hook {place}>": hook.function for place, hook in enumerate(hooks.of(value))}
+
+
+def _state_of_an_output(value: Any) -> dict[str, Any]:
+    """What the user's subclass has added, and the count of a bar that is advanced by hand."""
+    cls = type(value)
+    names = {"n"} if cls.__name__.startswith("tqdm") and vars(value).get("iterable") is None else set()
+    if is_user_class(cls):
+        steps = (step for function in functions_of(cls) for step in dis.get_instructions(function))
+        names |= {step.argval for step in steps if step.opname == "STORE_ATTR"}
+    return {name: part for name, part in attributes(value).items() if name in names} if names else {}
 
 
 def attributes(value: Any) -> dict[str, Any]:
@@ -221,7 +242,8 @@ def attributes(value: Any) -> dict[str, Any]:
         with contextlib.suppress(AttributeError):
             found[slot] = object.__getattribute__(value, slot)
     with contextlib.suppress(AttributeError):
-        found.update(object.__getattribute__(value, "__dict__"))
+        is_per_thread = issubclass(type(value), threading.local)
+        found.update(value.__dict__ if is_per_thread else object.__getattribute__(value, "__dict__"))
     if issubclass(type(value), torch.optim.Optimizer):
         return {
             name: part for name, part in found.items() if not name.startswith(_OPTIMIZER_MACHINERY) and name != "step"
@@ -241,12 +263,29 @@ def set_part(owner: Any, name: Any, value: object) -> None:
         )
     elif isinstance(owner, types.FunctionType) and name in owner.__code__.co_freevars and owner.__closure__:
         owner.__closure__[owner.__code__.co_freevars.index(name)].cell_contents = value
-    elif isinstance(owner, type):
+    else:
+        set_attribute(owner, name, value)
+
+
+def set_attribute(owner: Any, name: str, value: object) -> None:
+    if isinstance(owner, type):
         setattr(owner, name, value)
     elif name in _slots(type(owner)):  # type: ignore[arg-type]
         object.__setattr__(owner, name, value)
     else:
         vars(owner)[name] = value
+
+
+def delete_attribute(owner: Any, name: str) -> None:
+    if isinstance(owner, type):
+        delattr(owner, name)
+    elif name in _slots(type(owner)):  # type: ignore[arg-type]
+        object.__delattr__(owner, name)
+    else:
+        groups = _MODULE_PARTS if isinstance(owner, nn.Module) else ()
+        for holder in (vars(owner), *(vars(owner)[group] for group in groups)):
+            if name in holder:
+                del holder[name]
 
 
 def refill(live: Any, items: list[Any]) -> None:
@@ -279,7 +318,7 @@ def functions_of(value: object) -> Iterator[types.FunctionType]:
 def _code_parts(value: Any) -> dict[str, Any]:
     if isinstance(value, types.MethodType):
         return {"__self__": value.__self__, "__func__": value.__func__}
-    if isinstance(value, types.BuiltinMethodType) and kind_of(value.__self__) in (Kind.SEQUENCE, Kind.MAPPING):
+    if isinstance(value, _BOUND) and kind_of(value.__self__) not in (Kind.CODE, Kind.SCALAR, Kind.OPAQUE):
         return {"<self>": value.__self__}  # as in `record = history.append`
     if isinstance(value, functools.partial):
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
@@ -287,7 +326,7 @@ def _code_parts(value: Any) -> dict[str, Any]:
         is_users = value.__name__ != "__main__" and is_user_module(value.__name__)
         return _data_among(vars(value)) if is_users else {}
     found = _data_among(vars(value)) if isinstance(value, type) and is_user_class(value) else {}
-    if isinstance(value, types.FunctionType) and is_user_file(value.__code__.co_filename):
+    if isinstance(value, types.FunctionType) and may_keep_state(value):
         found = _data_among(vars(value))
         defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
         found |= {
@@ -302,6 +341,14 @@ def _code_parts(value: Any) -> dict[str, Any]:
         if function.__module__ != "__main__" and function.__module__ in sys.modules:
             found[f"<{function.__module__}>"] = sys.modules[function.__module__]
     return found
+
+
+def may_keep_state(function: types.FunctionType) -> bool:
+    """The user's, or a closure that a library made to order. One that only wraps another is the same each time."""
+    if is_user_file(function.__code__.co_filename):
+        return True
+    is_made = "<locals>" in function.__code__.co_qualname and "__wrapped__" not in vars(function)
+    return is_made and not stateless.is_plumbing(str(function.__globals__.get("__name__")))
 
 
 def _data_among(members: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ cells, `7#opt.defaults` for one that the run's statement number 7 made. The same
 which is how a checkpoint finds the object to restore in place.
 
 What has not changed since it was marked is not the run's doing. If it is a setting, the user may edit it
-before resuming. If it is data, it is an input: fingerprinted, not stored.
+before resuming. If it is data, it is an input: its checksum is stored in its place.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import inspect
 import itertools
 import operator
 import sys
+import types
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -23,12 +24,14 @@ from typing import Any
 import torch
 
 from .._owner import is_user_class
-from . import fingerprint, kinds, sharded, views
+from . import fingerprint, hooks, kinds, native, sharded, views
+from .checksum import checksum, is_on_disk, mapping_of
 from .kinds import SCALARS, Kind
 
 SMALL = 64 * 1024  # bytes; unchanged data up to this size is stored anyway, in case the set-up drew it by chance
 NOT_A_SETTING: Any = object()
 MAX_DEPTH = 60
+_COST_OF_AN_ITEM = 4096
 
 
 def maker(origin: str) -> str:
@@ -74,28 +77,39 @@ class Mark:
     left: dict[str, Any] | None = None  # the settings as the last run left them
     is_input: bool = False
     shape: tuple[int, ...] | None = None  # of weights
-    digest: int | None = None
-    quick: tuple[int | None, int] | None = None
+    others: frozenset[str] | None = None  # the names of its parts that are not settings
+    hooks: int = 0
+    length: int | None = None  # of a list of objects
+    is_watched: bool = False  # for change, by the next two
+    digest: int | None = None  # None if it cannot be read
+    version: int = 0
+    cost: int = 0  # of reading it again, in bytes of memory that take as long
+    has_changed: bool = False  # once it is known to have, it is not read again
     items: list[Any] | None = None  # a long list's items in their first order
     sources: list[Mark] = field(default_factory=list)
 
     def stamp(self, value: Any) -> None:
-        self.quick = self._quick(value)
-        if self.is_input:
-            self.digest = fingerprint.digest(value, fingerprint.THOROUGH)
-            self.items = list(value) if isinstance(value, list) else None
+        self.is_watched, self.has_changed = True, False
+        self.items = list(value) if self.is_input and isinstance(value, list) else None
+        self.digest, self.version = self._checksum(value), _version(value)
+        is_container = self.kind in (Kind.SEQUENCE, Kind.MAPPING)
+        self.cost = _COST_OF_AN_ITEM * len(value) if is_container else fingerprint.byte_count(value)
 
     def renew_stamp(self) -> None:
         """For a copy in another process, whose version counts from the start again."""
-        if self.quick is not None:
-            self.quick = self._quick(self.get() if self.items is None else self.items)
+        self.version = _version(self.get())
+
+    def may_be_unchanged(self) -> bool:
+        """What can be told without reading it."""
+        return self.digest is not None and not self.has_changed and self.version == _version(self.get())
 
     def is_unchanged(self) -> bool:
         """Whether it holds what it held. A long list may have been shuffled: see `order`."""
         value = self.get()
-        if value is None or self.quick is None:
+        if value is None or not self.is_watched:
             return value is None
-        return self.quick == self._quick(value if self.items is None else self.items)
+        self.has_changed = not (self.may_be_unchanged() and self.digest == self._checksum(value))
+        return not self.has_changed
 
     def order(self) -> list[int] | None:
         """Where each item of a long list came from; [] if none has moved, None if the items are others."""
@@ -106,11 +120,23 @@ class Mark:
         order = [places.get(id(item), -1) for item in value]
         return None if -1 in order else order or None
 
-    def _quick(self, value: Any) -> tuple[int | None, int]:
-        if self.kind is Kind.OPAQUE:
-            return fingerprint.pickled_digest(value), 0
-        has_version = self.kind is Kind.TENSOR and not value.is_inference()
-        return fingerprint.digest(value), value._version if has_version else 0
+    def _checksum(self, value: Any) -> int | None:
+        if self.kind is Kind.INSTANCE:
+            return native_checksum(value)
+        if self.items is not None and kinds.extras(value, self.kind):
+            return None  # the items' sum would not cover its attributes
+        return checksum(value if self.items is None else self.items)
+
+
+def native_checksum(value: object) -> int | None:
+    try:
+        return checksum(native.contents(value))
+    except Exception:  # it cannot be pickled, which the encoder reports
+        return None
+
+
+def _version(value: object) -> int:
+    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
 
 
 @dataclass
@@ -134,6 +160,7 @@ class Marks:
         self.excluded = excluded
         self.parameter_shapes: set[tuple[int, ...]] = set()
         self.inherited: dict[int, Mark] = {}  # from an earlier run of this kernel that is being resumed
+        self.cell: types.CodeType | None = None  # which holds the code of the cell's own functions
         self.shard_names: dict[tuple[Any, ...], str] = {}  # in the checkpoint last captured or restored
         self._by_id: weakref.WeakValueDictionary[int, Mark] = weakref.WeakValueDictionary()
         self._by_origin: weakref.WeakValueDictionary[str, Mark] = weakref.WeakValueDictionary()
@@ -162,6 +189,9 @@ class Marks:
         marks = list(self._by_id.values()) if "torch.distributed.fsdp" in sys.modules else []
         return [mark for mark in marks if mark.kind is Kind.MODULE and sharded.is_taken_over(mark.get())]
 
+    def inputs(self) -> list[Mark]:
+        return [mark for mark in list(self._by_origin.values()) if mark.is_input and mark.get() is not None]
+
     def generators(self) -> dict[str, Any]:
         return {f"={origin}": mark.get() for origin, mark in list(self._generators.items()) if mark.get() is not None}
 
@@ -181,7 +211,7 @@ class Marks:
             mark = self._inherit(value) or self._mark(value, kind, origin, in_dataset, editable)
             self.register(mark)
             found.marks.append(mark)
-            found.built |= mark.is_input or kind not in _PLAIN
+            found.built |= mark.is_input or kind not in _PLAIN or is_mapped(value)
             found.irreplaceable |= is_irreplaceable(value, kind)
         return found
 
@@ -204,12 +234,14 @@ class Marks:
             if mark and mark.is_input:
                 found.inputs.append(mark)
             elif kind in (Kind.TENSOR, Kind.ARRAY):
-                large = fingerprint.byte_count(value) > 16 * SMALL and not _is_index(value)
+                large = fingerprint.byte_count(value) > 16 * SMALL and not is_index(value)
                 found.learns |= large or isinstance(value, torch.nn.Parameter) or getattr(value, "requires_grad", False)
         return found
 
-    def reachable(self, roots: Mapping[str, Any]) -> Iterator[tuple[Any, Kind, str]]:
-        return ((value, kind, path) for value, kind, path, _ in self._walk(roots, Found(), lambda value: False))
+    def reachable(
+        self, roots: Mapping[str, Any], is_skipped: Callable[[Any], object] = lambda value: False
+    ) -> Iterator[tuple[Any, Kind, str]]:
+        return ((value, kind, path) for value, kind, path, _ in self._walk(roots, Found(), is_skipped))
 
     def _walk(
         self, roots: Mapping[str, Any], found: Found, is_known: Callable[[Any], object]
@@ -230,9 +262,13 @@ class Marks:
             visited[id(value)] = value
             if kind in (Kind.TENSOR, Kind.ARRAY):
                 late.append((value, kind, path))  # a dataset further down may turn out to hold it
-                pending += [(hook, f"{path}.{key}", False, depth + 1) for key, hook in kinds.parts(value, kind).items()]
+            else:
+                yield value, kind, path, in_dataset
+            if kind in _PLAIN:
+                extras = kinds.parts(value, kind) if kind is Kind.TENSOR else kinds.extras(value, kind)
+                pending += [(part, f"{path}.{key}", False, depth + 1) for key, part in extras.items()]
+            if kind in (Kind.TENSOR, Kind.ARRAY):
                 continue
-            yield value, kind, path, in_dataset
             if is_bulk(value, kind):
                 continue
             in_dataset = (in_dataset or kinds.is_dataset(value)) and kind not in (Kind.CODE, Kind.MODULE)
@@ -276,8 +312,10 @@ class Marks:
             if not self._is_weights(value):
                 rows = value.shape[0] if value.ndim else 0
                 large = fingerprint.byte_count(value) > SMALL or (in_dataset and rows >= 16)
-                mark.is_input = large and not _is_index(value)
-                mark.stamp(value)
+                is_a_file = kind is Kind.ARRAY and is_on_disk(value)
+                mark.is_input = not value.flags.writeable if is_a_file else large and not is_index(value)
+                if mark.is_input or not is_a_file:
+                    mark.stamp(value)
             elif not (kinds.is_lazy(value) or value.is_nested):
                 mark.shape = tuple(value.shape)
                 if self.skips_frozen and isinstance(value, torch.nn.Parameter) and not value.requires_grad:
@@ -285,12 +323,16 @@ class Marks:
                     mark.stamp(value)
         elif kind is Kind.TABLE or _is_long_text(value) or is_bulk(value, kind):
             first = next(iter(value), None) if kind is Kind.SEQUENCE else None
-            mark.is_input = not _is_index(value) and not (torch.is_tensor(first) and self._is_weights(first))
+            mark.is_input = not is_index(value) and not (torch.is_tensor(first) and self._is_weights(first))
             mark.stamp(value)
-        elif kind is Kind.OPAQUE or (kind is Kind.SEQUENCE and all(type(item) in SCALARS for item in value)):
+        elif kind is Kind.SEQUENCE and not all(type(item) in SCALARS for item in value):
+            mark.length = len(value)
+        elif kind is Kind.SEQUENCE or kinds.has_native_state(value):
             mark.stamp(value)
-        elif kind is not Kind.SEQUENCE:
-            mark.settings = settings_among(kinds.parts(value, kind))
+        if kind is not Kind.SEQUENCE and not (mark.is_watched and kind is Kind.MAPPING):
+            parts = kinds.parts(value, kind)
+            mark.settings, mark.hooks = settings_among(parts), len(hooks.of(value))
+            mark.others = frozenset(name for name in parts if type(name) is str) - mark.settings.keys()
         return mark
 
     def _is_weights(self, value: Any) -> bool:
@@ -333,6 +375,10 @@ def storage_address(tensor: torch.Tensor) -> int:
         return 0
 
 
+def is_mapped(value: object) -> bool:
+    return kinds.kind_of(value) is Kind.ARRAY and mapping_of(value) is not None
+
+
 def is_bulk(value: Any, kind: Kind) -> bool:
     """A container of samples, which is treated as one piece of data."""
     if kind not in (Kind.SEQUENCE, Kind.MAPPING) or len(value) < (1000 if kind is Kind.MAPPING else 32):
@@ -347,6 +393,8 @@ def _sample_size(item: Any, depth: int) -> int | None:
     if kind in (Kind.SCALAR, Kind.VALUE, Kind.ARRAY, Kind.TENSOR):
         is_weights = isinstance(item, torch.nn.Parameter) or getattr(item, "requires_grad", False)
         return None if is_weights else fingerprint.byte_count(item)
+    if kind is Kind.OPAQUE:
+        return 1024
     if kind not in (Kind.SEQUENCE, Kind.MAPPING, Kind.INSTANCE, Kind.IGNORED) or depth > 3 or kinds.is_tunable(item):
         return None
     children = list(kinds.parts(item, kind).values())
@@ -358,7 +406,7 @@ def _is_long_text(value: object) -> bool:
     return isinstance(value, str | bytes) and len(value) > SMALL
 
 
-def _is_index(value: Any) -> bool:
+def is_index(value: Any) -> bool:
     """Row numbers or a mask: a split, which is stored whatever its size, since chance may have drawn it."""
     if isinstance(value, list | tuple):
         return all(isinstance(item, int) for item in value) and len(set(value)) == len(value)
@@ -377,21 +425,20 @@ def is_irreplaceable(value: Any, kind: Kind) -> bool:
             inspect.isfunction(value) and any(kinds.functions_of(value))
         )
     if kind is Kind.INSTANCE:
-        return not can_be_rebuilt(type(value)) and type(value) is not views.Attributes
-    return kind in (Kind.MODULE, Kind.PROTOCOL, Kind.ITERATOR, Kind.OPAQUE, Kind.FILE)
+        is_plain = can_be_rebuilt(type(value)) and not kinds.has_native_state(value)
+        return not is_plain and type(value) is not views.Attributes
+    return kind in (Kind.MODULE, Kind.PROTOCOL, Kind.ITERATOR, Kind.OPAQUE, Kind.FILE) or is_mapped(value)
 
 
 def can_be_rebuilt(cls: Any) -> bool:
     """The classes of which a checkpoint may ask for an instance. None of their code runs to make it."""
     if not isinstance(cls, type):
         return False
-    from_torch = str(cls.__module__).startswith(("torch.optim", "torch.utils.data.", "torch.nn.", "torch.amp"))
-    is_record = cls.__name__ in ("SimpleNamespace", "Namespace") or (
-        cls.__name__ in views.RECORDS and views.is_from_a_framework(cls)
-    )
-    if views.view_of(cls) and not is_record:
-        return False
-    return from_torch or is_record or issubclass(cls, torch.nn.Module) or is_user_class(cls)
+    if views.view_of(cls) or views.is_from_a_framework(cls):
+        is_own = is_user_class(cls) or issubclass(cls, torch.nn.Module | dict)
+        return cls.__name__ in views.RECORDS or (is_own and not views.view_of(cls))
+    # A library's finalizer may delete the file, or end the process, that the saved attributes name.
+    return is_user_class(cls) or not hasattr(cls, "__del__")
 
 
 def _step(kind: Kind, key: object, place: int) -> str:

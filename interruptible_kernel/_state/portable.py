@@ -9,14 +9,17 @@ from typing import Any
 
 import torch
 
-from . import kinds, sharded, values
+from .. import _text
+from . import kinds, packing, sharded, values
 from .encode import plain_tensor
 from .graph import Graph, as_table
 from .kinds import SCALARS, Kind
 from .marks import MAX_DEPTH
 
 
-def state_dicts(variables: Mapping[str, Any], weights: list[torch.Tensor], skipped: list[object]) -> dict[str, Any]:
+def state_dicts(
+    variables: Mapping[str, Any], weights: list[torch.Tensor], skipped: list[object], gaps: list[str]
+) -> dict[str, Any]:
     """By variable, or by path for one inside a container or object, in forms that `weights_only` accepts."""
     found, paths = {}, dict(_stateful(variables))
     saved = {weight.data_ptr() for weight in weights if weight.layout is torch.strided}
@@ -37,8 +40,10 @@ def state_dicts(variables: Mapping[str, Any], weights: list[torch.Tensor], skipp
             ):
                 del state[key]
             found[path] = _plain(state, 0)
-        except Exception:  # the encoder has reported it
-            continue
+        except Exception as error:
+            gaps.append(
+                f'`{path}` is not in the checkpoint\'s `["objects"]`: its state_dict() raised {_text.cause(error)}.'
+            )
     return found
 
 
@@ -151,6 +156,7 @@ class Decoder:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._done: dict[int, Any] = {}
+        self._unpacker = packing.Unpacker(graph.nodes, graph.tensors, lambda index: self.decode([index]))
 
     def decode(self, saved: Any, depth: int = 0) -> Any:
         if type(saved) is not list:
@@ -174,11 +180,17 @@ class Decoder:
             case Kind.TABLE:
                 return as_table(node["cls"], self.decode(node["parts"], depth))
             case Kind.SEQUENCE | Kind.ARRAY:
-                items = graph.unpacked(node) if "packed" in node else [self.decode(i, depth) for i in node["items"]]
+                items = [self.decode(item, depth) for item in node.get("items", ())]
+                if "items" not in node:
+                    items = graph.unpacked(node) if "packed" in node else self._unpacker.column(node["column"])
                 if "maxlen" in node:
                     return collections.deque(items, node["maxlen"])
                 cls = values.look_up(node.get("cls", ""))
                 return cls(items) if cls in (set, frozenset, tuple) else items
+            case "member":
+                return self._unpacker.member(node["number"])
+            case Kind.MAPPING if "columns" in node:
+                return dict(zip(*map(self._unpacker.column, node["columns"]), strict=True))
             case Kind.MAPPING:
                 keys = [self.decode(key, depth) for key, _ in node["pairs"]]
                 items = [self.decode(item, depth) for _, item in node["pairs"]]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import copy
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,11 +14,13 @@ from .. import _text
 from .._errors import ResumeRefused
 from .._owner import is_user_class
 from . import fingerprint, kinds, sharded
+from .checksum import checksum
 from .encode import Node
 from .graph import Graph
-from .marks import NOT_A_SETTING, Mark, same, setting
+from .marks import NOT_A_SETTING, Mark, maker, same, setting
 
 _LENGTH_OR_LOGGING = re.compile(r"epoch|steps|iters|iterations|patience|print|log|verbose|every|interval", re.I)
+_CHANGE_BACK = "For an exact resume, change it back"
 _SEED = re.compile(r"seed|random_state", re.I)
 _BOOKKEEPING = re.compile(r"_.*|last_epoch|training|initial_lr|base_lrs|best|num_bad_epochs")
 
@@ -28,6 +32,10 @@ class Report:
     edits: list[str] = field(default_factory=list)  # the user's changes, which are kept
     overrides: list[str] = field(default_factory=list)
     restored: list[str] = field(default_factory=list)  # small data that the set-up made differently this time
+    notes: list[str] = field(default_factory=list)
+    # The set-up's variables whose code is as it was, and whether each was drawn by chance.
+    unedited: dict[str, bool] = field(default_factory=dict)
+    is_same_python: bool = True
 
     def refuse_misfits(self) -> None:
         if self.misfits:
@@ -41,7 +49,7 @@ class Report:
         if isinstance(live, torch.optim.Optimizer):
             self.misfits.append(f"{message} (`--exclude {path}` resumes without it)")
         else:
-            self.reasons.append(message)
+            self.reasons.append(f"{message}. {_CHANGE_BACK}")
         return live
 
     def check_module(self, graph: Graph, node: Node, live: torch.nn.Module, path: str, *, strict: bool) -> None:
@@ -61,17 +69,27 @@ class Report:
                         self.misfit_tensor(f"{path}.{name}", tensor, part)
         was, now = node["cls"].rpartition(":")[2].rpartition(".")[2], sharded.own_class(live).__name__
         if was != now and f"Lazy{was}" != now:
-            self.reasons.append(f"`{path}` was a {was} and is now a {now}")
+            self.reasons.append(f"`{path}` was a {was} and is now a {now}. {_CHANGE_BACK}")
 
     def check_input(self, node: Node, mark: Mark | None, live: object, path: str) -> bool:
-        if mark and mark.digest is not None and mark.is_unchanged():
-            digest = mark.digest
-        else:
-            digest = fingerprint.digest(live, fingerprint.THOROUGH)
-        if digest != node["digest"]:
-            name = node["origin"].rpartition("#")[2] or path
-            self.reasons.append(f"`{name}` is missing" if live is None else f"`{name}` holds other data than it did")
-        return bool(digest == node["digest"])
+        """Against the checksum of its mark. That it is still as it was marked is checked on arrival."""
+        if "sum" not in node:
+            is_same = fingerprint.digest(mark.items or live if mark else live, fingerprint.THOROUGH) == node["digest"]
+        elif mark and mark.digest == node["sum"] and not mark.has_changed:
+            is_same = True
+        elif (is_same := checksum(list(live) if isinstance(live, list) else live) == node["sum"]) and mark:
+            mark.is_input = True
+            mark.stamp(live)
+        if not is_same:
+            self.other_data(node["origin"].rpartition("#")[2] or path, is_missing=live is None)
+        return bool(is_same)
+
+    def other_data(self, name: str, *, is_missing: bool = False) -> None:
+        self.reasons.append(
+            f"`{name}` is missing. Run the cell that makes it"
+            if is_missing
+            else f"`{name}` holds other data than it did. Use the same data, and seed whatever draws it"
+        )
 
     def merge_settings(
         self, graph: Graph, node: Node, saved: dict[str, Any], mark: Mark, path: str, *, overrides: bool
@@ -84,10 +102,16 @@ class Report:
             value = _saved_setting(graph, saved[name]) if name in saved else NOT_A_SETTING
             first = was.get(name, value)
             if first is NOT_A_SETTING:
-                if name not in saved and name in present and not overrides:
-                    kept[name] = present[name]
+                if name in present and name not in node.get("gone", ()) and not overrides:
+                    if name not in saved:
+                        kept[name] = present[name]
+                    elif now is None and self._was_an_object(node, name, mark):
+                        kept[name] = None
+                        self.reasons.append(f"`{where}` is now None. {_CHANGE_BACK}")
             elif same(first, now):
                 continue
+            elif self._is_by_chance(mark, name, first, now) and not overrides:
+                self.restored += [where] * (not name.startswith("_"))
             elif overrides or name in was or name == "training" or _SEED.search(name):
                 if (
                     overrides
@@ -99,14 +123,62 @@ class Report:
                     self.override(where, now, value)
             elif name in present:
                 kept[name] = present[name]
-                is_users = isinstance(live, dict) or is_user_class(type(live)) or type(live).__name__.endswith("space")
-                if not name.startswith("_") and "._" not in path and (is_users or not isinstance(now, str)):
-                    self.edit(where, first, now, is_length=bool(_LENGTH_OR_LOGGING.search(name)))
+                self._name_the_edit(mark, name, where, first, now)
+        for name in (mark.others or frozenset()) & saved.keys() & present.keys() if not overrides else ():
+            if saved[name] is None and self._was_an_object(node, name, mark) and name not in node.get("cleared", ()):
+                kept[name] = present[name]
+                self.reasons.append(f"`{path}.{name}` was None and is now {_label(present[name])}. {_CHANGE_BACK}")
         return kept
 
-    def edit(self, name: str, before: object, now: object, *, is_length: bool) -> None:
-        is_harmless = is_length or bool(_LENGTH_OR_LOGGING.search(name.rpartition(".")[2])) or isinstance(now, str)
-        (self.edits if is_harmless else self.reasons).append(f"`{name}` was {_shown(before)} and is now {_shown(now)}")
+    def _was_an_object(self, node: Node, name: str, mark: Mark) -> bool:
+        """Whether a part that is None on one side only is the user's edit."""
+        is_new = name in node.get("new", ()) or name in node.get("was", ())
+        return not is_new and not name.startswith(("_", "<")) and self.is_edited(mark)
+
+    def is_edited(self, mark: Mark) -> bool:
+        """Whether the code that made it is known to have changed."""
+        return bool(maker(mark.origin)) or (bool(self.unedited) and _root(mark) not in self.unedited)
+
+    def _is_by_chance(self, mark: Mark, name: str, first: object, now: object) -> bool:
+        """The same code gave another number: a draw or the time, unless it looks as if it came from a settings file."""
+        if (
+            maker(mark.origin)
+            or _root(mark) not in self.unedited
+            or isinstance(now, str)
+            or type(first) is not type(now)
+        ):
+            return False
+        is_typed = not any(isinstance(one, float) and float(f"{one:.9g}") != one for one in (first, now))
+        is_drawn = self.unedited[_root(mark)] and not _LENGTH_OR_LOGGING.search(name)
+        return not is_typed or (is_drawn and (name.startswith("_") or is_user_class(type(mark.get()))))
+
+    def _name_the_edit(self, mark: Mark, name: str, where: str, first: object, now: object) -> None:
+        live = mark.get()
+        is_users = isinstance(live, dict) or is_user_class(type(live)) or type(live).__name__.endswith("space")
+        is_private = name.startswith("_") or "._" in where
+        is_length = bool(_LENGTH_OR_LOGGING.search(name))
+        if is_private and not (is_user_class(type(live)) and not isinstance(now, str)):
+            return  # it follows from a public setting, which is named
+        if not isinstance(now, str):
+            self.edit(where, first, now, is_length=is_length)
+        elif is_users or self.is_edited(mark) or not self.unedited:
+            is_a_choice = isinstance(live, torch.nn.Module) and not re.search("name|path|dir|file|device", name)
+            self.edit(where, first, now, is_length=is_length, counts=is_a_choice)
+
+    def edit(self, name: str, before: object, now: object, *, is_length: bool, counts: bool = False) -> None:
+        """Text is taken for a name or a path, unless it `counts`."""
+        is_harmless = is_length or bool(_LENGTH_OR_LOGGING.search(name.rpartition(".")[2]))
+        text = f"`{name}` was {_shown(before)} and is now {_shown(now)}"
+        if is_harmless or (isinstance(now, str) and not counts):
+            self.edits.append(text)
+        else:
+            self.reasons.append(f"{text}. {_CHANGE_BACK}")
+
+    def other_object(self, path: str, before: str, now: str) -> None:
+        self.reasons.append(f"`{path}` was {before} and is now {now}. {_CHANGE_BACK}")
+
+    def override_value(self, path: str, yours: object, saved: object) -> None:
+        self.overrides.append(f"`{path}` is {_shown(saved)} from the checkpoint, not your {_shown(yours)}")
 
     def override(self, name: str, yours: object, saved: object) -> None:
         self.overrides.append(
@@ -123,18 +195,38 @@ class Report:
     def verdict(self) -> str:
         text = f"approximate, because:{_text.bullets(self.reasons)}" if self.reasons else "exact."
         if self.restored:
-            text += (
-                f"\nThe set-up made {_text.names(self.restored)} differently this time; the run goes on with its own."
-            )
+            names = _text.names(dict.fromkeys(self.restored))
+            text += f"\nThe set-up made {names} differently this time. Using the checkpoint's values."
+        text += "".join(f"\n{note}" for note in self.notes)
         if self.edits:
             text += f"\nYour changes apply from here on:{_text.bullets(self.edits)}"
         return text + (f"\nThe checkpoint overrides:{_text.bullets(self.overrides)}" if self.overrides else "")
 
     def load_state(self, live: Any, state: object, path: str) -> None:
         try:
-            live.load_state_dict(state)
+            live.load_state_dict(_copied(state))
         except Exception as error:
             self.reasons.append(f"`{path}` refused its state: {type(error).__name__}: {_text.clip(str(error), 200)}")
+
+
+def _copied(state: Any) -> Any:
+    """A state_dict may hold the object's own list, which load_state_dict() may clear before it reads it."""
+    if type(state) is dict:
+        return {key: _copied(part) for key, part in state.items()}
+    return copy.copy(state) if type(state) in (list, set, collections.deque) else state
+
+
+def _root(mark: Mark) -> str:
+    return re.split(r"\W", mark.origin, maxsplit=1)[0]
+
+
+def _label(value: object) -> str:
+    return f"a {type(value).__name__}"
+
+
+def is_length(name: str) -> bool:
+    """Of a setting that decides how long a run goes on, or what it prints."""
+    return bool(_LENGTH_OR_LOGGING.search(name))
 
 
 def is_seed(name: str) -> bool:

@@ -10,6 +10,7 @@ import collections
 import contextlib
 import ctypes
 import io
+import math
 import pickle
 import struct
 import sys
@@ -35,8 +36,11 @@ _STORAGES = {
 }
 
 
-def write(path: Path, contents: dict[str, Any]) -> None:
+def write(path: Path, contents: dict[str, Any], longest_index: float = math.inf) -> bool:
+    """Return False, with nothing written, if the index would be longer than that."""
     index = _Index(contents)
+    if len(index.pickled) > longest_index:
+        return False
     with contextlib.closing(DirectFile(path)) as file:
         archive = _Zip(file)
         for name, data in (("data.pkl", index.pickled), ("byteorder", sys.byteorder.encode())):
@@ -46,6 +50,7 @@ def write(path: Path, contents: dict[str, Any]) -> None:
             archive.add(f"data/{key}", memory.data_ptr(), memory.nbytes if torch.is_tensor(memory) else memory.nbytes())
         archive.add_bytes("version", b"3\n")
         archive.finish()
+    return True
 
 
 class _Index(pickle.Pickler):

@@ -3,6 +3,7 @@
     <dir>/<notebook>/<name>/attempt-001/attempt.json
                                         step-000120.pt
                                         step-000120.1f0c9a3e.shards/
+                                        set-up-7be01c55.data
                                         metrics.csv
 
 A file is entered in attempt.json before it is written, and only entered files are ever deleted.
@@ -128,10 +129,13 @@ class Attempt:
     def delete(self) -> None:
         self.clear_leftovers()
         self.prune(0)
-        for name in (METRICS, OUTPUT, _MANIFEST):
+        for name in (METRICS, OUTPUT, _MANIFEST, *(path.name for path in self.set_up_files())):
             _delete(self.folder / name)
         with contextlib.suppress(OSError):
             self.folder.rmdir()
+
+    def set_up_files(self) -> list[Path]:
+        return list(self.folder.glob(f"set-up-{'[0-9a-f]' * 8}.data"))
 
     def save_manifest(self) -> None:
         self._record(self.entries)
@@ -162,6 +166,12 @@ class RunFolder:
             raise self._unwritable(error) from None
         for attempt in self.attempts():
             attempt.clear_leftovers()
+
+    def hold(self) -> None:
+        """Take the folder again if it has been deleted, and the lock with it."""
+        if self._lock and not (self.path / ".lock").exists():
+            self.release()
+            self.acquire()
 
     def release(self) -> None:
         if self._lock:
@@ -198,6 +208,10 @@ class RunFolder:
             f"Cannot write checkpoints to {_text.path(self.path)}: {error.strerror or error}. "
             "Choose another folder with `--dir PATH`."
         )
+
+
+def set_up_name(digest: int) -> str:
+    return f"set-up-{digest:08x}.data"
 
 
 def part_path(side_folder: Path, rank: int) -> Path:

@@ -17,17 +17,28 @@ from .._errors import CheckpointError, DamagedCheckpoint
 from . import archive
 from .atomic import replacing
 
-FORMAT = 1
+FORMAT = 2
 MAX_PICKLE_BYTES = 64 * 2**20
+MAX_RECORD_BYTES = 2**29
 MAX_NESTING = 100
 
 _SEAL_PATTERN = re.compile(rb"interruptible_kernel crc32 ([0-9a-f]{8})")
+_TOO_MANY = (
+    "the state has too many separate objects to be read back. Keep the largest list or dict in a few arrays, or "
+    "`--exclude` it"
+)
 _MAPPED_FROM = 2**26  # bytes; a larger file is mapped, not read
 
 
 def write(path: Path, contents: dict[str, Any]) -> None:
+    """Refuses what `read` would refuse, so that nothing is reported as saved that cannot be had back."""
+    whole = {"format": FORMAT, **contents}
+    moments = [part for part in (whole, whole.get("loop_end")) if isinstance(part, dict)]
+    if any(moment["run"].nbytes > MAX_RECORD_BYTES for moment in moments if "run" in moment):
+        raise CheckpointError(_TOO_MANY)
     with replacing(path) as temporary:
-        archive.write(temporary, {"format": FORMAT, **contents})
+        if not archive.write(temporary, whole, MAX_PICKLE_BYTES):
+            raise CheckpointError(_TOO_MANY)
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -94,7 +105,9 @@ def _check_limits(members: zipfile.ZipFile, name: str) -> None:
         if member.compress_type != zipfile.ZIP_STORED or member.filename.endswith("/constants.pkl"):
             raise _foreign(name, "it holds compressed data or code")
         if member.filename.endswith(".pkl") and member.file_size > MAX_PICKLE_BYTES:
-            raise CheckpointError(f"{name} is refused: its index is over the limit of {_text.size(MAX_PICKLE_BYTES)}.")
+            raise DamagedCheckpoint(
+                f"{name} is refused: its index is over the limit of {_text.size(MAX_PICKLE_BYTES)}."
+            )
 
 
 def _check_nesting(contents: object, name: str) -> None:

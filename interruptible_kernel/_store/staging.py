@@ -27,7 +27,7 @@ class Staging:
     def __init__(self) -> None:
         self._memory: torch.Tensor | None = None
         self._work: threading.Thread | None = None
-        self._is_pinned = False
+        self._is_pinned = self._has_failed = False
         self._expected: list[weakref.ref[torch.Tensor]] = []
         self._ahead: dict[tuple[int, int], int] = {}  # where each stretch of memory that had a head start went
         self._used = 0
@@ -45,7 +45,8 @@ class Staging:
         with contextlib.suppress(AttributeError, OSError):
             # Or each new loader worker would share it, and the next copy would fault on every page.
             buffer.madvise(mmap.MADV_DONTFORK)
-        self._memory = torch.frombuffer(buffer, dtype=torch.uint8)
+        with torch.inference_mode(False):  # or it could be written to in that mode only
+            self._memory = torch.frombuffer(buffer, dtype=torch.uint8)
         self._work = threading.Thread(
             target=ctypes.memset, args=(address_of(buffer), 0, len(buffer)), name="train-staging"
         )
@@ -88,8 +89,14 @@ class Staging:
             views = [
                 memory[at : at + t.nbytes].view(t.dtype).view(t.shape) for at, t in zip(targets, sources, strict=True)
             ]
-            self._work = threading.Thread(target=torch._foreach_copy_, args=(views, sources), name="train-staging")
+            self._work = threading.Thread(target=self._copy_ahead, args=(views, sources), name="train-staging")
             self._work.start()
+
+    def _copy_ahead(self, views: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+        try:
+            torch._foreach_copy_(views, sources)
+        except Exception:  # `copy` then copies them itself, and reports the error if it meets it too
+            self._has_failed = True
 
     def forget_head_start(self) -> None:
         self._ahead, self._used = {}, 0
@@ -112,9 +119,10 @@ class Staging:
         self._finish_work()
         memory = self._memory
         assert memory is not None
+        copied, self._has_failed = 0 if self._has_failed else self._used, False
         with contextlib.ExitStack() as transfers:
             for region, start in zip(regions, starts, strict=True):
-                if start < self._used:
+                if start < copied:
                     continue
                 if region.tensors[0].is_cpu and not region.is_lone_slice:
                     ctypes.memmove(memory.data_ptr() + start, region.start, region.size)

@@ -1,0 +1,1 @@
+"""The way back into a cell, and what keeps it from doing harm."""

@@ -1,0 +1,147 @@
+"""Puts the notebook back as it was, when a resume is refused or given up after some of the cell has run."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import torch
+
+from .._state import fingerprint, kinds, randomness, sharded
+from .._state.checksum import checksum, is_on_disk
+from .._state.kinds import Kind
+from .._state.marks import Mark
+
+_ALWAYS_COPIED = 2**24  # bytes; a larger input is copied only if the cell can be seen to change it
+_HAS_ATTRIBUTES = (Kind.INSTANCE, Kind.PROTOCOL, Kind.MODULE, Kind.ITERATOR)
+
+
+class Undo:
+    def __init__(self, namespace: dict[str, Any], room: int) -> None:
+        """`room` is the memory that copies may take."""
+        self.names: set[str] = set()  # the variables to bind as they were; other cells may be using the rest
+        self._namespace, self._before, self._room = namespace, dict(namespace), room
+        self._random = randomness.capture(randomness.global_generators())
+        self._steps: dict[int, Callable[[], object]] = {}
+        self._watched: dict[str, Callable[[], bool]] = {}  # too large to copy: whether each has changed
+
+    def keep_all(self, marks: Iterable[Mark], changed_by_the_cell: Collection[str]) -> None:
+        for mark in marks:
+            value = mark.get()
+            is_data = mark.kind in (Kind.TENSOR, Kind.ARRAY, Kind.TABLE)
+            size = fingerprint.byte_count(value) if is_data and not kinds.is_lazy(value) else 0
+            is_left_alone = mark.is_input and size > _ALWAYS_COPIED and mark.origin not in changed_by_the_cell
+            if not is_left_alone and size <= self._room:
+                self._room -= size
+                self.keep(value)
+            elif not mark.is_input:
+                self._watched[mark.origin] = functools.partial(_differs, value, checksum(value))
+            if mark.is_input and (is_left_alone or not is_data or id(value) not in self._steps):
+                self._watched[mark.origin] = functools.partial(_has_changed, mark, mark.digest)
+
+    def keep(self, value: Any) -> None:
+        """Its own contents, and not those of the objects that it holds."""
+        if id(value) not in self._steps and (step := _restorer_of(value)):
+            self._steps[id(value)] = step
+
+    def restore(self) -> list[str]:
+        """Return the names of what has changed and could not be put back."""
+        with torch.inference_mode(False), torch.no_grad():
+            for step in reversed(self._steps.values()):
+                step()
+        for name in self.names:
+            if name in self._before:
+                self._namespace[name] = self._before[name]
+            else:
+                self._namespace.pop(name, None)
+        randomness.restore(self._random, randomness.global_generators())
+        return [name for name, has_changed in self._watched.items() if has_changed()]
+
+
+def _differs(value: object, before: int | None) -> bool:
+    return checksum(value) != before
+
+
+def _has_changed(mark: Mark, before: int | None) -> bool:
+    mark.stamp(mark.get())
+    return mark.digest != before
+
+
+def _restorer_of(value: Any) -> Callable[[], object] | None:
+    kind = kinds.kind_of(value)
+    if kind is Kind.TENSOR:
+        return _of_tensor(value)
+    if kind is Kind.ARRAY and value.flags.writeable and not is_on_disk(value):
+        return functools.partial(_refill_array, value, value.copy())
+    if kind is Kind.TABLE and hasattr(value, "index"):
+        return functools.partial(value.__init__, value.copy())
+    if kind is Kind.RANDOM:
+        return functools.partial(randomness.set_state, value, randomness.state_of(value))
+    if isinstance(value, list | set | collections.deque):
+        return functools.partial(kinds.refill, value, list(value))
+    if kind is Kind.MAPPING:
+        return functools.partial(_refill_mapping, value, kinds.parts(value, kind))
+    if kind is Kind.CODE:
+        assignable = {name: part for name, part in kinds.parts(value, kind).items() if name.isidentifier()}
+        return functools.partial(_reassign, value, assignable)
+    return _of_attributes(value, kind) if kind in _HAS_ATTRIBUTES else None
+
+
+def _of_tensor(tensor: torch.Tensor) -> Callable[[], object] | None:
+    if kinds.is_lazy(tensor) or tensor.is_meta or tensor.is_inference() or not tensor.is_leaf or tensor.is_nested:
+        return None
+    is_plain = not sharded.is_distributed(tensor)
+    memory, learns, grad = sharded.local(tensor).detach(), tensor.requires_grad, tensor.grad
+    copied, of_grad = memory.to("cpu", copy=True), None if grad is None else _of_tensor(grad)
+    hooks, attributes = dict(tensor._backward_hooks or {}), dict(vars(tensor))
+
+    def restore() -> None:
+        if checksum(memory) != checksum(copied):
+            memory.copy_(copied)
+        if is_plain and memory.layout is torch.strided and not tensor.is_set_to(memory):
+            tensor.data = memory
+        tensor.requires_grad_(learns).grad = grad
+        _refill_mapping(vars(tensor), attributes)
+        _refill_mapping(tensor._backward_hooks or {}, hooks)
+        if of_grad:
+            of_grad()
+
+    return restore
+
+
+def _of_attributes(value: Any, kind: Kind) -> Callable[[], object]:
+    own = getattr(value, "__dict__", {})
+    # A module's weights and hooks, and an optimizer's hooks, are in tables that have no mark of their own.
+    has_tables = kind is Kind.MODULE or kinds.is_tunable(value)
+    tables = [(table, dict(table)) for table in [own, *(own.values() if has_tables else ())] if isinstance(table, dict)]
+    slots = {name: part for name, part in kinds.attributes(value).items() if name not in own}
+
+    def restore() -> None:
+        for table, contents in tables:
+            _refill_mapping(table, contents)
+        for name, part in slots.items():
+            kinds.set_attribute(value, name, part)
+
+    return restore
+
+
+def _refill_array(array: Any, copied: Any) -> None:
+    if checksum(array) != checksum(copied):
+        array[...] = copied
+
+
+def _refill_mapping(mapping: Any, contents: dict[Any, Any]) -> None:
+    base: Any = collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
+    if [*map(id, base.values(mapping))] != [*map(id, contents.values())]:
+        base.clear(mapping)
+        for key, part in contents.items():
+            base.__setitem__(mapping, key, part)
+
+
+def _reassign(code: Any, parts: dict[str, Any]) -> None:
+    now = kinds.parts(code, Kind.CODE)
+    for name, part in parts.items():
+        if now.get(name) is not part and not isinstance(code, functools.partial) and not name.startswith("__"):
+            kinds.set_part(code, name, part)

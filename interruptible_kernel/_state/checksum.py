@@ -1,0 +1,164 @@
+"""A checksum of all that an object holds, which is the same in every process. It proves that data has not changed.
+
+Memory is read at the speed of a CRC, without the GIL. Python's own containers go through the C pickler, with its memo
+off, so that the result does not depend on which equal strings happen to be one object.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from zlib_ng import zlib_ng
+
+from . import fingerprint, iterators, kinds, native, randomness, sharded, values
+from .kinds import Kind
+
+LARGEST_MAP = 2**28  # bytes; a larger memory map is treated as a file, and is neither read whole nor stored
+_BLOCK = 2**26
+_ITEMS_AT_ONCE = 4096
+
+
+def checksum(value: object) -> int | None:
+    """None if some part of it cannot be read."""
+    try:
+        try:
+            return _Summer().sum(value)
+        except _HasSets:
+            return _SetSummer().sum(value)
+    except Exception:  # an unknown is an answer: the caller then saves the object, or names it
+        return None
+
+
+def mapping_of(array: Any) -> mmap.mmap | None:
+    """The mapped file that a NumPy array lies in."""
+    while hasattr(array, "base"):
+        array = array.base
+    return array if isinstance(array, mmap.mmap) else None
+
+
+def is_on_disk(array: Any) -> bool:
+    return mapping_of(array) is not None and (array.nbytes > LARGEST_MAP or not array.flags.writeable)
+
+
+class _HasSets(Exception):
+    pass
+
+
+class _Sink:
+    total = 0
+
+    def write(self, data: bytes) -> None:
+        self.total = zlib_ng.crc32(data, self.total)
+
+
+class _Summer(pickle.Pickler):
+    def __init__(self) -> None:
+        self._sink = _Sink()
+        super().__init__(self._sink, protocol=3)  # the last in which a set is written by naming its class
+        self.fast = True
+        self._met: dict[int, tuple[int, object]] = {}
+
+    def sum(self, value: object) -> int:
+        if type(value) is list and len(value) > _ITEMS_AT_ONCE:  # the pickler holds a whole dump in memory
+            for start in range(0, len(value), _ITEMS_AT_ONCE):
+                self.dump(value[start : start + _ITEMS_AT_ONCE])
+        else:
+            self.dump(value)
+        return self._sink.total
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is tuple:
+            return NotImplemented
+        if value is set or value is frozenset:
+            self._meet_a_set()
+        return tuple, (self._summary(value),)
+
+    def _meet_a_set(self) -> None:
+        raise _HasSets
+
+    def _summary(self, value: Any) -> Any:
+        kind = kinds.kind_of(value)
+        if kind is Kind.TENSOR:
+            return _of_tensor(value), kinds.extras(value, kind)
+        if kind is Kind.ARRAY:
+            return _of_array(value), kinds.extras(value, kind)
+        if kind is Kind.VALUE:
+            return bytes(value) if isinstance(value, bytes) else values.encode(value)
+        if id(value) in self._met:
+            return self._met[id(value)][0]
+        self._met[id(value)] = len(self._met), value
+        match kind:
+            case Kind.TABLE:
+                return kinds.table_parts(value)
+            case Kind.RANDOM:
+                return randomness.state_of(value)
+            case Kind.CODE | Kind.IGNORED | Kind.FILE:
+                return values.name_of(value if kind is Kind.CODE else type(value))
+            case Kind.WRAPPER:
+                return [kinds.unwrapped(value)]
+            case Kind.ITERATOR if not kinds.parts(value, kind):
+                if not iterators.is_pure(value) or (position := iterators.position(value)) is None:
+                    raise TypeError("its state cannot be read")
+                return position
+            case Kind.SEQUENCE:
+                return set(value) if isinstance(value, set | frozenset) else list(value), kinds.extras(value, kind)
+        hidden = native.contents(value) if kinds.has_native_state(value) else None
+        return type(value).__name__, kinds.parts(value, kind), kinds.extras(value, kind), hidden
+
+
+class _SetSummer(_Summer):
+    """Slower, since it looks at every object. The order of a set differs between processes."""
+
+    def persistent_id(self, value: Any) -> int | None:
+        return sum(_SetSummer().sum(item) for item in value) if type(value) in (set, frozenset) else None
+
+    def _meet_a_set(self) -> None:
+        pass
+
+
+def _of_tensor(tensor: torch.Tensor) -> Any:
+    if tensor.is_meta or kinds.is_lazy(tensor):
+        return None
+    if tensor.is_nested:
+        return [*map(_of_tensor, tensor.unbind())]
+    header, tensor = f"{tensor.dtype}{tuple(tensor.shape)}", sharded.local(tensor)
+    if tensor.layout is not torch.strided:
+        sparse = tensor.detach().to_sparse().coalesce()
+        return header, _of_tensor(sparse.indices()), _of_tensor(sparse.values())
+    total, rows = 0, max(1, _BLOCK * len(tensor) // tensor.nbytes) if tensor.dim() and tensor.numel() else 0
+    is_direct = tensor.is_cpu and tensor.is_contiguous()
+    for block in [tensor] if is_direct or not rows else tensor.detach().split(rows):
+        block = block if is_direct else block.detach().cpu().contiguous()
+        if block.numel():
+            if not block.data_ptr():
+                raise TypeError("it has no memory of its own")
+            total = _crc((ctypes.c_char * block.nbytes).from_address(block.data_ptr()), total)
+    return header, total
+
+
+def _of_array(array: Any) -> Any:
+    numpy, header = sys.modules["numpy"], f"{array.dtype}{array.shape}"
+    if is_on_disk(array):
+        return header, fingerprint.digest(array.view(numpy.memmap))
+    if array.dtype.hasobject:
+        return header, array.tolist()
+    array, total = numpy.atleast_1d(numpy.asarray(array)), 0
+    rows = max(1, len(array) if array.flags.c_contiguous else _BLOCK * len(array) // max(1, array.nbytes))
+    for start in range(0, len(array) * bool(array.size), rows):
+        total = _crc(numpy.ascontiguousarray(array[start : start + rows]).reshape(-1).view("uint8"), total)
+    return header, total
+
+
+def _crc(data: Any, start: int) -> int:
+    if len(data) <= _BLOCK:
+        return zlib_ng.crc32(data, start)
+    memory, half = memoryview(data), len(data) // 2
+    with ThreadPoolExecutor(1) as pool:
+        second = pool.submit(zlib_ng.crc32, memory[half:])
+        return zlib_ng.crc32_combine(zlib_ng.crc32(memory[:half], start), second.result(), len(data) - half)

@@ -1,0 +1,162 @@
+"""The pieces of data under some variables, and how to give one other contents without touching anything else."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from . import fingerprint, kinds, packing
+from .kinds import SCALARS, Kind
+from .marks import NOT_A_SETTING, is_bulk, is_mapped, setting
+
+_DATA = (Kind.TENSOR, Kind.ARRAY, Kind.TABLE, Kind.SCALAR, Kind.VALUE)
+_CONTAINERS = (Kind.SEQUENCE, Kind.MAPPING)
+_DEEPEST = 8
+
+
+@dataclass(eq=False)
+class Leaf:
+    value: Any
+    paths: list[str] = field(default_factory=list)
+    holders: list[tuple[Any, Any]] = field(default_factory=list)  # each owner, and its key or attribute
+    variables: set[str] = field(default_factory=set)
+
+    @property
+    def is_a_number(self) -> bool:
+        return kinds.kind_of(self.value) in (Kind.SCALAR, Kind.VALUE)
+
+    @property
+    def shape(self) -> list[int]:
+        return [] if self.is_a_number else list(getattr(self.value, "shape", None) or [_length(self.value)])
+
+    @property
+    def size(self) -> int:
+        """In bytes, judged by the first items."""
+        return _size(self.value, 0)
+
+    @property
+    def is_a_view(self) -> bool:
+        value = self.value
+        if isinstance(value, torch.Tensor):
+            return value.layout is not torch.strided or value.nbytes != value.untyped_storage().nbytes()
+        return kinds.kind_of(value) is Kind.ARRAY and (value.base is not None or not value.flags.writeable)
+
+    def replace(self, saved: Any) -> bool:
+        """In place where that can be. A view may lie in other data, so it is pointed elsewhere instead."""
+        value, kind = self.value, kinds.kind_of(self.value)
+        is_alike = type(value) is type(saved)
+        fits = (
+            is_alike and kind in (Kind.TENSOR, Kind.ARRAY) and (value.shape, value.dtype) == (saved.shape, saved.dtype)
+        )
+        if fits and not self.is_a_view and not (kind is Kind.TENSOR and value.is_inference()):
+            value[...] = saved
+        elif is_alike and kind is Kind.TENSOR and not value.is_inference():
+            value.data = saved.to(value.device)
+        elif is_alike and kind is Kind.TABLE and hasattr(value, "index"):
+            value.__init__(saved)
+        elif is_alike and isinstance(value, list | set | collections.deque):
+            kinds.refill(value, list(saved))
+        elif is_alike and isinstance(value, dict):
+            value.clear()
+            for key, item in saved.items():
+                kinds.set_part(value, key, item)
+        elif any(isinstance(owner, tuple | set | frozenset) for owner, _ in self.holders):
+            return False
+        else:
+            for owner, key in self.holders:
+                owner.__setitem__(key, saved) if isinstance(owner, list) else kinds.set_part(owner, key, saved)
+            self.value = saved
+        return True
+
+
+def under(names: Iterable[str], namespace: dict[str, Any], closed: Collection[int]) -> list[Leaf]:
+    """Weights and settings are left out, and so is all that lies in an object whose id is in `closed`."""
+    found: dict[object, Leaf] = {}
+    for name in sorted(names):
+        pending, met = collections.deque([(namespace[name], name, namespace, name, 0)]), set()
+        while pending:
+            value, path, owner, key, depth = pending.popleft()
+            kind = kinds.kind_of(value)
+            is_number = kind in (Kind.SCALAR, Kind.VALUE)
+            if (id(value) in closed and not is_number) or (depth and _is_a_setting(value, key)) or _is_weights(value):
+                continue
+            if kind in _DATA or (kind in _CONTAINERS and _is_one_piece(value, kind, closed)):
+                leaf = found.setdefault(name if is_number else id(value), Leaf(value))
+                leaf.paths.append(path)
+                leaf.holders.append((owner, key))
+                leaf.variables.add(name)
+            elif kind in (*_CONTAINERS, Kind.INSTANCE) and depth < _DEEPEST and id(value) not in met:
+                met.add(id(value))
+                parts = _parts(value, kind).items()
+                pending += [
+                    (one, f"{path}.{step}", value, step, depth + 1) for step, one in parts if type(step) in SCALARS
+                ]
+    return list(found.values())
+
+
+def ids_under(roots: Iterable[Any]) -> set[int]:
+    found: set[int] = set()
+    level = list(roots)
+    for _ in range(_DEEPEST):
+        level = [value for value in level if type(value) not in SCALARS and id(value) not in found]
+        found.update(map(id, level))
+        deeper: list[Any] = []
+        for value in level:
+            if (kind := kinds.kind_of(value)) in _CONTAINERS and is_bulk(value, kind):
+                found.update(map(id, value))
+            elif kind in (*_CONTAINERS, Kind.INSTANCE):
+                deeper += kinds.parts(value, kind).values()
+        level = deeper
+    return found
+
+
+def _parts(value: Any, kind: Kind) -> dict[Any, Any]:
+    parts = {} if kinds.is_tunable(value) else kinds.parts(value, kind)
+    if isinstance(value, torch.utils.data.Subset) and not isinstance(value.dataset, torch.utils.data.Subset):
+        del parts["dataset"]  # the draw chose rows of it, and did not make it
+    return parts
+
+
+def _is_a_setting(value: object, key: object) -> bool:
+    return kinds.kind_of(value) in (Kind.SCALAR, Kind.VALUE) or (
+        key != "indices" and setting(value) is not NOT_A_SETTING
+    )
+
+
+def _is_weights(value: Any) -> bool:
+    is_tensor = isinstance(value, torch.Tensor)
+    return (is_tensor and (value.requires_grad or isinstance(value, torch.nn.Parameter))) or is_mapped(value)
+
+
+def _is_one_piece(value: Any, kind: Kind, closed: Collection[int]) -> bool:
+    """Samples, as opposed to a few datasets or loaders, or a mix of data and settings."""
+    if is_bulk(value, kind):
+        return True
+    items = list(kinds.parts(value, kind).values())
+    if kind is Kind.MAPPING and len(items) < packing.FROM and len({type(item) for item in items}) > 1:
+        return False
+    is_picked = any(id(item) in closed for item in items if kinds.kind_of(item) is Kind.INSTANCE)
+    return all(_is_plain(item, 0, is_picked and len(items) > 8) for item in items[: packing.FROM])
+
+
+def _is_plain(value: object, depth: int, takes_objects: bool) -> bool:
+    kind = kinds.kind_of(value)
+    if kind in _CONTAINERS and depth < 4:
+        return all(_is_plain(part, depth + 1, takes_objects) for part in list(kinds.parts(value, kind).values())[:16])
+    return (kind in _DATA and not _is_weights(value)) or (takes_objects and kind is Kind.INSTANCE)
+
+
+def _length(value: Any) -> int:
+    return 1 if hasattr(value, "shape") else len(value)
+
+
+def _size(value: Any, depth: int) -> int:
+    kind = kinds.kind_of(value)
+    if kind not in (*_CONTAINERS, Kind.INSTANCE) or depth > 4:
+        return fingerprint.byte_count(value)
+    parts = list(kinds.parts(value, kind).values())
+    return 64 + sum(_size(part, depth + 1) for part in parts[:8]) * len(parts) // max(1, len(parts[:8]))

@@ -1,0 +1,1 @@
+"""What the running code is seen to do."""

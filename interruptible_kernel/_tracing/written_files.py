@@ -1,0 +1,101 @@
+"""Finds the files that a statement names, and those that a library holds open for writing."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import io
+import os
+import re
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import psutil
+
+from .._source.sites import Site, last_name, walk_scope
+from .._state import kinds
+from .._state.kinds import Kind
+from .._state.marks import Mark, is_mapped
+
+# Calls that only put a path together, so that an argument with them can be worked out an extra time.
+_MAKES_A_PATH = {"join", "joinpath", "format", "str", "fspath", "Path", "abspath", "expanduser", "with_suffix"}
+# Calls that only read, or whose writing the shield holds back by itself.
+_IS_HARMLESS = re.compile(r"open|(open_)?memmap|(im)?read\w*|load\w*|from_\w+|exists|is\w+|getsize|print|len|range")
+_KEEPS_THE_FILE = {"a", "r+", "r"}
+
+
+def texts_passed(site: Site, variables: Mapping[str, Any]) -> Iterator[str]:
+    """The strings and paths that the statement is about to pass, or has passed, to calls that may write."""
+    for code in _arguments(site):
+        try:
+            value = eval(code, {}, variables)
+        except Exception:  # it uses a name that the statement itself binds
+            continue
+        if isinstance(value, str | os.PathLike) and len(text := os.fsdecode(value)) < 4096:
+            yield text
+
+
+def open_for_writing() -> set[str]:
+    with contextlib.suppress(psutil.Error):
+        return {file.path for file in psutil.Process().open_files() if getattr(file, "mode", "w") != "r"}
+    return set()
+
+
+def started_natively(site: Site, variables: Mapping[str, Any], made: Iterable[Mark]) -> list[str]:
+    """The files that the statement has begun through a library's own code, and would empty if it ran again."""
+    values = [(mark, mark.get()) for mark in made]
+    handles = [value for mark, value in values if _is_a_native_handle(mark, value)]
+    if not handles:
+        return []
+    texts = {*texts_passed(site, variables)}
+    if texts & _KEEPS_THE_FILE:
+        return []
+    texts |= {setting for mark, _ in values for setting in mark.settings.values() if isinstance(setting, str)}
+    texts |= {one.filename for one in handles if kinds.kind_of(one) is Kind.FILE and getattr(one, "filename", None)}
+    return sorted({os.path.realpath(text) for text in texts if "\0" not in text} & open_for_writing())
+
+
+def is_a_writable_store(value: object) -> bool:
+    """An array or database that lies in a file. What a statement did to it is in the file already."""
+    is_native = kinds.kind_of(value) is Kind.FILE and not isinstance(value, io.IOBase)
+    return is_native or (is_mapped(value) and value.flags.writeable)  # type: ignore[attr-defined]
+
+
+def _is_a_native_handle(mark: Mark, value: object) -> bool:
+    if mark.kind is Kind.FILE:
+        return type(value).__name__ == "File" and bool(value)  # HDF5; a database is never emptied by opening it
+    return mark.is_watched and mark.digest is None
+
+
+@functools.lru_cache(maxsize=4096)
+def _arguments(site: Site) -> list[types.CodeType]:
+    calls = [node for node in walk_scope(site.header) if isinstance(node, ast.Call)]
+    writing = [
+        call for call in calls if not _IS_HARMLESS.fullmatch(name := last_name(call.func)) and name not in _MAKES_A_PATH
+    ]
+    arguments = [one for call in writing for one in (*call.args, *(keyword.value for keyword in call.keywords))]
+    return [compile(ast.Expression(one), "<argument>", "eval") for one in arguments if _may_be_a_path(one)]
+
+
+def _may_be_a_path(node: ast.AST) -> bool:
+    match node:
+        case ast.Constant(value=value):
+            return isinstance(value, str)
+        case ast.Name():
+            return True
+        case ast.Attribute(value=owner) | ast.Subscript(value=owner, slice=ast.Constant(value=str())):
+            return _may_be_a_path(owner)
+        case ast.JoinedStr():
+            return not any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(node))
+        case ast.BinOp():
+            has_text = any(isinstance(part, ast.Constant) and isinstance(part.value, str) for part in ast.walk(node))
+            return has_text and not any(isinstance(part, ast.NamedExpr) for part in ast.walk(node)) and _is_pure(node)
+        case ast.Call():
+            return _is_pure(node)
+    return False
+
+
+def _is_pure(node: ast.AST) -> bool:
+    return all(last_name(part.func) in _MAKES_A_PATH for part in ast.walk(node) if isinstance(part, ast.Call))
