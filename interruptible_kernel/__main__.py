@@ -1,4 +1,4 @@
-"""`python -m interruptible_kernel NOTEBOOK.ipynb [--resume]`."""
+"""`python -m interruptible_kernel NOTEBOOK.ipynb [--resume | --check]`."""
 
 import argparse as _argparse
 import pathlib as _pathlib
@@ -8,12 +8,20 @@ if __name__ == "__main__":
     _parser = _argparse.ArgumentParser(
         prog="python -m interruptible_kernel",
         description="Run a notebook with no browser, alone or under torchrun. SIGTERM and SIGINT checkpoint and exit.",
-        epilog="Exit codes: 0 finished; 1 a cell failed; 2 not a notebook; 75 stopped, and --resume continues it.",
+        epilog="Exit codes: 0 finished; 1 a cell failed, or --check found a difference; 2 not a notebook; 75 stopped, "
+        "and --resume continues it.",
     )
     _parser.add_argument("notebook", metavar="NOTEBOOK.ipynb", type=_pathlib.Path)
-    _parser.add_argument("--resume", action="store_true", help="continue each %%%%train cell from its checkpoint")
+    _mode = _parser.add_mutually_exclusive_group()
+    _mode.add_argument("--resume", action="store_true", help="continue each %%%%train cell from its checkpoint")
+    _mode.add_argument("--check", action="store_true", help="train a little, resume in a new process, and compare")
     _given = _parser.parse_args()
 
-    from ._notebook import headless as _headless
+    if _given.check:
+        from ._notebook.cli import check as _check
+
+        _sys.exit(_check.run(_given.notebook))
+
+    from ._notebook.cli import headless as _headless
 
     _sys.exit(_headless.run(_given.notebook, resume=_given.resume))

@@ -14,6 +14,7 @@ from interruptible_kernel._frameworks.protocol import adapting
 from interruptible_kernel._run import registry
 from interruptible_kernel._run.cell import Cell, Host
 from interruptible_kernel._run.options import Options
+from interruptible_kernel._run.registry import Run
 from interruptible_kernel._run.session import Session
 
 HERE = Path(__file__).parent
@@ -105,6 +106,14 @@ class Lab:
         if session.error:
             raise session.error
         return session
+
+    @property
+    def verdict(self):
+        return Run(self.session, None).verdict
+
+    @property
+    def reasons(self):
+        return Run(self.session, None).reasons
 
     @property
     def said(self):

@@ -14,7 +14,7 @@ from kernel import PATIENCE, SETUP, TICK, loop, started, wait_until
 from lab import PRELUDE, Case, undisturbed
 
 import interruptible_kernel as ik
-from interruptible_kernel._notebook.ipynb import code_cells
+from interruptible_kernel._notebook.cli.ipynb import code_cells
 
 COMMAND = [sys.executable, "-m", "interruptible_kernel"]
 START = [PRELUDE, TICK, "%load_ext interruptible_kernel"]

@@ -111,7 +111,7 @@ open("scale", "w").write(str(SEED + 1))
         ("import hashlib\nrunning = hashlib.md5()", "running.update(b'x')", {}, "`running` (HASH) cannot be saved"),
         ("import functools\ndrawn = functools.cache(lambda: torch.rand(1))", "drawn()", {}, "cache of random values"),
         ("counts = []", "counts.append(1)", {"exclude": frozenset({"counts"})}, "`counts` changes during the run"),
-        ("import heapq\nnumbers = itertools.count()", "heapq.nsmallest(0, numbers)", {}, "advanced out of sight"),
+        ("rows = csv.reader('abc' * 9)", "[*map(next, [rows])]", {}, "advanced out of sight"),
     ],
 )
 def test_what_cannot_be_saved_is_said_at_the_first_checkpoint(setup, step, options, reason, tmp_path):

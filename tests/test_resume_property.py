@@ -1,9 +1,10 @@
-"""Generated loop programs, stopped at random: each resume equals plain Python, or is announced as approximate."""
+"""Generated programs, stopped at random: each resume equals plain Python, or is announced as approximate."""
 
 import os
 import random
 
 import pytest
+import state_programs
 from lab import Case, Lab, undisturbed
 
 SETUP = """
@@ -87,21 +88,43 @@ class Program:
         ][shape]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", "60"))))
+each_seed = pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", "60"))))
+
+
+def stopped_twice(case, total, chance, folder):
+    """The last notebook, and the ticks of all three."""
+    ticks, said = 0, ""
+    for life in range(3):
+        lab = Lab(folder, case.setup, seed=life)
+        lab.train(case.cell, stop_at=chance.randint(1, max(1, total // 2)) if life < 2 else None, resume=True)
+        ticks, said = ticks + lab.ticks, said + lab.said
+    print(said)
+    return lab, ticks
+
+
+@each_seed
+def test_any_kind_of_state_in_any_place_is_exact_or_named(seed, tmp_path):
+    case, kinds = state_programs.program(seed)
+    print(kinds, case.setup.removeprefix(state_programs.SETUP), case.cell, sep="\n")
+    expected, total = undisturbed(case, tmp_path / "plain")
+    lab, ticks = stopped_twice(case, total, random.Random(seed), tmp_path / "run")
+    if lab.verdict == "approximate":
+        assert state_programs.CANNOT_BE_SAVED & {*kinds}
+        assert all("(HASH)" in reason and "kept" in reason for reason in lab.reasons)
+    else:
+        assert (lab.verdict, lab.digest(case.result), ticks) == ("exact", expected, total)
+
+
+@each_seed
 def test_a_resume_equals_plain_python_or_says_that_it_does_not(seed, tmp_path):
     program = Program(seed)
     case = Case("", SETUP + "".join(program.functions), program.cell, RESULT)
     print(*program.functions, case.cell, sep="")
     expected, total = undisturbed(case, tmp_path / "plain")
-    ticks, said = 0, ""
-    for life in range(3):
-        lab = Lab(tmp_path / "run", case.setup, seed=life)
-        lab.train(case.cell, stop_at=program.chance.randint(1, max(1, total // 2)) if life < 2 else None, resume=True)
-        ticks, said = ticks + lab.ticks, said + lab.said
-    print(said)
-    if "approximate" in said:
+    lab, ticks = stopped_twice(case, total, program.chance, tmp_path / "run")
+    if lab.verdict == "approximate":
         # The one excuse: the generator reads a variable that has been rebound since, so it cannot be drawn again.
-        assert "`stream` gives other data" in said
+        assert all("stream" in reason for reason in lab.reasons)
         assert "loader = " in program.cell + "".join(program.functions)
     else:
         assert (lab.digest(RESULT), ticks) == (expected, total)

@@ -32,7 +32,7 @@ def saved(tmp_path):
 
 def test_the_file_opens_with_plain_torch_and_decodes_with_load(saved):
     plain, decoded = torch.load(saved, weights_only=True), ik.load(saved)
-    assert (plain["format"], decoded["format"], decoded["step"], decoded["variables"]["epoch"]) == (1, 1, 8, 1)
+    assert (plain["format"], decoded["format"], decoded["step"], decoded["variables"]["epoch"]) == (2, 2, 8, 1)
     assert decoded["variables"]["history"] == [decoded["variables"]["loss"]]
     lab = Lab(saved.parent, SETUP)
     lab["model"].load_state_dict(plain["objects"]["model"])
@@ -85,7 +85,7 @@ def compress(path):
         (lambda path: torch.save({"format": 1, "objects": Trap()}, path), "not a checkpoint"),
         (lambda path: torch.save({"weight": torch.ones(1)}, path), "not a checkpoint"),
         (compress, "not a checkpoint"),
-        (lambda path: torch.save(torch.load(path, weights_only=True) | {"format": 2}, path), "newer"),
+        (lambda path: torch.save(torch.load(path, weights_only=True) | {"format": 3}, path), "newer"),
         (lambda path: torch.save(torch.load(path, weights_only=True) | {"x": nested(150)}, path), "nested"),
         (lambda path: torch.save(torch.load(path, weights_only=True) | {"x": "x" * 2**26}, path), "over the limit"),
         (

@@ -132,7 +132,7 @@ class Draws:
         return not self.before_failure and not all(map(loaders.loads_deterministically, in_process))
 
     def loader_iterators(self) -> list[Any]:
-        return [part for part in _parts(self.get()) or () if loaders.is_loader_iterator(part)]
+        return list({id(part): part for part in _parts(self.get()) or () if loaders.is_loader_iterator(part)}.values())
 
     def _draw_until(self, count: int) -> None:
         while self.count < count:
@@ -175,7 +175,9 @@ class Draws:
             parts = _parts(self.get())
             self._is_calm, self._last = parts is not None, item if parts is None else _NOTHING
             # A named iterator checks its own items.
-            self._first = None if any(isinstance(part, Counted) for part in parts or ()) else fingerprint.digest(item)
+            is_named = any(isinstance(part, Counted) for part in parts or ())
+            is_in_memory = parts is not None and not self.loader_iterators()
+            self._first = None if is_named or _may_be_state(item, is_in_memory) else fingerprint.digest(item)
             return item
         probes = self._chance.current_probes()
         before = [probe.read() for probe in probes.values()]
@@ -283,8 +285,13 @@ class NamedIterators:
         return list(self._draws.values())
 
     def _drop_unused(self) -> None:
-        # zip, cycle and their like cannot be held weakly. With two references, only this table has them.
-        self._draws = {key: d for key, d in self._draws.items() if d.get() is not None and sys.getrefcount(d.get()) > 2}
+        self._draws = {key: draws for key, draws in self._draws.items() if _is_in_use(draws)}
+
+
+def _is_in_use(draws: Draws) -> bool:
+    if isinstance(draws.get, weakref.ref):
+        return draws.get() is not None
+    return sys.getrefcount(draws.get()) > 2  # zip and its like cannot be held weakly; two references are ours
 
 
 def can_count(value: Any) -> bool:
@@ -331,6 +338,16 @@ def _is_untouched(item: Any, depth: int = 0) -> bool:
     if kind in (Kind.SEQUENCE, Kind.MAPPING) and depth < 3 and len(item) < 100:
         return all(_is_untouched(part, depth + 1) for part in kinds.parts(item, kind).values())
     return kind in (Kind.SCALAR, Kind.VALUE, Kind.ARRAY)
+
+
+def _may_be_state(item: Any, is_in_memory: bool, depth: int = 0) -> bool:
+    """As in `for net, history in zip(nets, histories)`: it changes as the run goes on, and is saved in its own right."""
+    kind = kinds.kind_of(item)
+    if isinstance(item, tuple) and depth < 3:
+        return any(_may_be_state(part, is_in_memory, depth + 1) for part in item[:32])
+    if is_in_memory:
+        return kind not in (Kind.SCALAR, Kind.VALUE)
+    return kind in (Kind.MODULE, Kind.PROTOCOL) or kinds.is_tunable(item)
 
 
 def sources_of(iterable: Any, depth: int = 0) -> Iterator[Any]:

@@ -77,7 +77,8 @@ class Journal:
         entry.calls = []
         entry.rebuilds |= rebuilds
         site = entry.site
-        if self.steps != entry.steps or site.is_jump or (site.is_output and not site.is_compound) or (not site.binds and not site.is_compound and _writes_to_a_store(site, frame)):
+        is_output = not site.is_compound and (site.is_output or (not site.binds and _writes_to_a_store(site, frame)))
+        if self.steps != entry.steps or site.is_jump or is_output:
             entry.rerun = False
         if entry.rerun:
             self._note_results(frame, entry, site.all_binds if entry.whole else site.binds)

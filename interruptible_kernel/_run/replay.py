@@ -22,7 +22,7 @@ from .._state import kinds
 from .._state.marks import Marks, same
 from .._state.report import Report
 from .._text import clip
-from .._tracing.written_files import texts_passed
+from .._tracing import written_files
 from .baseline import Baseline
 from .checkpoint import Moment
 from .frames import Call, Entry, Frame, Loop, Role, value_at
@@ -91,7 +91,7 @@ class Replay:
         self._files.repair()
         runs = self._runs(frame, site)
         if runs and site.has_call:
-            self._files.protect(texts_passed(site, frame.visible()))
+            self._files.protect(written_files.texts_passed(site, frame.visible()))
         return runs
 
     def explain(self, error: Exception) -> str:
@@ -359,8 +359,8 @@ class Replay:
         self.revival.catch_up_iterators()
         for path in self._files.still_open():
             self.refuse(
-                f"The cell opens {_text.path(path)} afresh, through a library that cannot go on with the file as the run "
-                "left it. Open it inside the loop in an appending mode, write a file for each part, or use numpy.memmap."
+                f"The cell opens {_text.path(path)} afresh, through a library that cannot go on with the file as the "
+                f"run left it. {written_files.ADVICE}."
             )
         self.before_restoring()
         self._guarded(lambda: self.revival.restore_all(frames))

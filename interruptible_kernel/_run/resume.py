@@ -351,7 +351,10 @@ class Resume:
 
 
 def _lose_a_graph(reference: Callable[[], Session | None], path: str) -> None:
-    why = f"`{path}` had a graph, which cannot be saved, and a backward pass has now reached it. Call backward() in the step that makes it"
+    why = (
+        f"`{path}` had a graph, which cannot be saved, and a backward pass has now reached it. Call backward() in the "
+        "step that makes it"
+    )
     if (session := reference()) and why not in (session.reasons or ()):
         session.resumed([why])
         session.tell(f"The resume is approximate after all: {why}.", is_warning=True)

@@ -16,7 +16,7 @@ from .._state.graph import Graph
 from .._state.kinds import Kind
 from .._state.marks import Mark, Marks, maker, same, setting
 from .._state.portable import Decoder
-from .._state.report import Report, is_seed
+from .._state.report import Report, is_seed, is_typed
 from .._state.restore import MISSING, Restorer
 from .._text import clip
 from .baseline import Baseline
@@ -75,8 +75,11 @@ class Revival:
             before, now = saved[name], baseline.initial[name]
             if same(before, now):
                 continue
-            by_chance = not isinstance(now, str) and name not in lengths and is_computed(name, history)
-            if (by_chance and not self.has_other_ranks) or is_seed(name) or name in cell.scope.loop_binds:
+            may_be_drawn = not isinstance(now, str) and name not in lengths and not self.has_other_ranks
+            if may_be_drawn and name in self.report.unedited and not is_typed(before, now):
+                baseline.initial[name] = before
+                self.report.restored.append(name)
+            elif (may_be_drawn and is_computed(name, history)) or is_seed(name) or name in cell.scope.loop_binds:
                 baseline.initial[name] = before
                 if name not in cell.scope.loop_binds or "lr" in name:
                     self.report.override_variable(name, now, before)

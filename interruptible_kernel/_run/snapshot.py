@@ -22,7 +22,7 @@ from .._state.graph import as_tensor
 from .._state.kinds import Kind
 from .._state.marks import SMALL, Mark, Marks, is_irreplaceable, maker
 from .._state.randomness import States
-from .._tracing.written_files import open_for_writing
+from .._tracing.written_files import ADVICE, open_for_writing
 from . import loaders
 from .baseline import Baseline
 from .draws import Draws
@@ -118,13 +118,13 @@ class Capture:
             for name, seen in saved["seen"].items() if entry in headers else ():
                 if seen["origin"] and maker(seen["origin"]) not in makers and "value" not in seen:
                     self._encoder.problems.append(
-                        f"the loop on line {entry.site.line} began with a `{name}` that is gone. Keep it under that name"
+                        f"the loop on line {entry.site.line} began with a `{name}` that is gone. Keep it "
+                        "under that name"
                     )
             for path in sorted({*entry.writes} & open_for_writing()) if entry.writes else ():
                 self._obstacles.append(
-                    f"line {entry.site.line} has {_text.path(Path(path))} open for writing through a library, and would "
-                    "empty it if it ran again. Open the file inside the loop in an appending mode, write a file for "
-                    "each part, or use numpy.memmap"
+                    f"line {entry.site.line} has {_text.path(Path(path))} open for writing through a library, and "
+                    f"would empty it if it ran again. {ADVICE}"
                 )
 
     def of_end(self) -> Snapshot:
@@ -302,7 +302,8 @@ class Capture:
             if was_running and not is_plain:
                 name = origin.rpartition("#")[2]
                 self._encoder.problems.append(
-                    f"the workers of `{name}` were started before the run, and may draw random numbers. Make the loader again first"
+                    f"the workers of `{name}` were started before the run, and may draw random numbers. Make the "
+                    "loader again first"
                 )
             passes = [
                 [self._states({} if is_plain else old.random), old.drawn] for old in chance.loaders.history(loader)
@@ -316,7 +317,8 @@ class Capture:
             )
         if self._encoder.queues and any(map(_runs_users_code, threading.enumerate())):
             self._encoder.problems.append(
-                f"`{self._encoder.queues[0]}` may be filled by a thread, whose place cannot be saved. Load with a DataLoader"
+                f"`{self._encoder.queues[0]}` may be filled by a thread, whose place cannot be saved. Load with a "
+                "DataLoader"
             )
         return found
 

@@ -60,8 +60,17 @@ def trace(cells: Sequence[str], names_in: Callable[[str], frozenset[str]]) -> di
             if made.draws:
                 sources = frozenset(name for name in statement.reads if name in read and not read[name].draws)
                 made |= Lineage(drawn=frozenset([statement.digest]), sources=sources)
+            for changed in [found[name] for name in statement.changes & found.keys()]:
+                found |= _with_a_change(found, changed, statement.digest)
             found |= dict.fromkeys(statement.binds | (statement.changes & found.keys()), made)
     return found
+
+
+def _with_a_change(found: dict[str, Lineage], changed: Lineage, digest: int) -> dict[str, Lineage]:
+    """What was made from an object may be a view of it, and so change with it."""
+    own = frozenset([digest])
+    made = {name: one for name, one in found.items() if one.code >= changed.code}
+    return {name: one | Lineage(own, own if one.draws else frozenset()) for name, one in made.items()}
 
 
 def changed_in_place(nodes: Sequence[ast.AST]) -> frozenset[str]:
@@ -104,14 +113,16 @@ def _flattened(block: list[ast.stmt]) -> Iterator[ast.AST]:
 def _described(node: ast.AST) -> _Statement:
     digest = zlib.crc32(ast.unparse(node).encode(errors="replace"))
     binds = frozenset(name for name in names_bound([node]) if "." not in name)
-    if isinstance(node, Definition):
+    is_class = isinstance(node, ast.ClassDef)
+    if isinstance(node, Definition) and not is_class:
         return _Statement(digest, frozenset(), binds, frozenset(), frozenset(), draws=False)
-    parts = list(walk_scope([node]))
+    run = [part for part in node.body if not isinstance(part, Definition)] if isinstance(node, ast.ClassDef) else [node]
+    parts = list(walk_scope(run))
     calls = [part for part in parts if isinstance(part, ast.Call)]
     in_order = {one for call in calls if last_name(call.func) in ("sorted", "len") for one in _through_list(call.args)}
     draws = any(_draws(part) for part in parts if part not in in_order)
     names = frozenset(last_name(call.func) for call in calls)
-    return _Statement(digest, names_read([node]), binds, changed_in_place([node]), names, draws)
+    return _Statement(digest, names_read(run), binds, changed_in_place(run), names, draws)
 
 
 def _through_list(arguments: list[ast.expr]) -> Iterator[ast.expr]:

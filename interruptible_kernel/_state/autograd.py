@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,17 +25,20 @@ def usable_leaves(tensor: torch.Tensor) -> list[torch.Tensor]:
         return []
     if root is None or _SPENT in root.metadata:
         return []
-    pending, met, leaves = collections.deque([root]), {root}, []
-    while pending:
-        node = pending.popleft()
+    leaves = []
+    for node in _nodes(root):
         if not _has_its_inputs(node):
             root.metadata[_SPENT] = True
             return []
         leaves += [node.variable] if hasattr(node, "variable") else []
-        new = {earlier for earlier, _ in node.next_functions if earlier is not None} - met
-        met |= new
-        pending += new
     return leaves
+
+
+def is_reusable(tensor: object) -> bool:
+    """Whether it has a graph that no backward pass or update can spoil, as a view or a cast of a weight has."""
+    if not isinstance(tensor, torch.Tensor) or not usable_leaves(tensor):
+        return False
+    return not any(_saved_names(type(node)) for node in _nodes(tensor.grad_fn))  # type: ignore[arg-type]
 
 
 def is_left_over(tensor: Any) -> bool:
@@ -54,6 +57,15 @@ def with_alarm(value: torch.Tensor, on_gradient: Callable[[], None]) -> torch.Te
         made = leaf.clone()
     note_left_over(made)
     return made
+
+
+def _nodes(root: Any) -> Iterator[Any]:
+    pending, met = collections.deque([root]), {root}
+    while pending:
+        yield (node := pending.popleft())
+        new = {earlier for earlier, _ in node.next_functions if earlier is not None} - met
+        met |= new
+        pending += new
 
 
 def _has_its_inputs(node: Any) -> bool:

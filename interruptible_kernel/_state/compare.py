@@ -24,8 +24,11 @@ class Comparison:
         self._graphs, self._decoders = (first, second), (Decoder(first), Decoder(second))
         self._kept, self._edited = kept, {index for index, _ in kept}
         self._met: set[int] = set()
+        self._in_state_dict = 0
 
     def differences(self, first: Any, second: Any, path: str) -> Iterator[str]:
+        if type(first) is str and self._in_state_dict:
+            return  # a name or a folder, which load_state_dict() may leave alone on purpose
         if type(first) is not list:
             yield from [path] * (type(second) is list or not same(first, second))
             return
@@ -87,7 +90,9 @@ class Comparison:
                     yield from self.differences(one, new.get(group, {}).get(name), where)
         for name in ("state", "extra", "native"):
             if name in old and name in new and index not in self._edited:
-                yield from self.differences(old[name], new[name], path)
+                self._in_state_dict += 1
+                yield from list(self.differences(old[name], new[name], path))
+                self._in_state_dict -= 1
 
 
 def _is_listed(node: Node) -> bool:

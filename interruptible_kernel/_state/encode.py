@@ -12,6 +12,7 @@ import os
 import queue
 import sys
 import types
+import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -64,8 +65,11 @@ class Encoder:
         self._cells: dict[int, int] = {}
 
     def variable(self, name: str, value: object) -> Any:
-        self._path = [name]
-        return self.encode(value)
+        outer, self._path = self._path, [name]
+        try:
+            return self.encode(value)
+        finally:
+            self._path = outer
 
     def has_met(self, value: object) -> bool:
         return id(kinds.unwrapped(value)) in self._indexes or id(value) in self._packer.numbers
@@ -420,6 +424,8 @@ class Encoder:
             return
         if isinstance(value, torch.utils.hooks.RemovableHandle):
             node["handle"] = value.id
+        elif type(value) is weakref.ref and id(value()) in self._indexes:  # as from a part back to its owner
+            node["target"] = self.encode(value())
         elif kinds.kind_of(value) is Kind.IGNORED and kinds.parts(value, Kind.IGNORED):
             self._fields(node, value, None)
 

@@ -324,7 +324,12 @@ def _code_parts(value: Any) -> dict[str, Any]:
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
     if isinstance(value, types.ModuleType):
         is_users = value.__name__ != "__main__" and is_user_module(value.__name__)
-        return _data_among(vars(value)) if is_users else {}
+        if not is_users:
+            return {}
+        # For what they keep in attributes, and so that an edit to one is noticed.
+        own = {name: one for name, one in list(vars(value).items()) if isinstance(one, type | types.FunctionType)}
+        code = {f"<code {name}>": one for name, one in own.items() if one.__module__ == value.__name__}
+        return _data_among(vars(value)) | code
     found = _data_among(vars(value)) if isinstance(value, type) and is_user_class(value) else {}
     if isinstance(value, types.FunctionType) and may_keep_state(value):
         found = _data_among(vars(value))
@@ -352,13 +357,21 @@ def may_keep_state(function: types.FunctionType) -> bool:
 
 
 def _data_among(members: Any) -> dict[str, Any]:
-    return {
-        name: part
-        for name, part in list(members.items())
-        if not name.startswith(("__", "_abc_"))
-        and not hasattr(type(part), "__get__")
-        and (kind_of(part) is not Kind.CODE or (type(part) is types.ModuleType and is_user_module(part.__name__)))
-    }
+    named = list(members.items())
+    return {name: part for name, part in named if not name.startswith(("__", "_abc_")) and _is_data(part)}
+
+
+def _is_data(member: Any) -> bool:
+    """Of a class, function or Python module. A callable counts if it is bound to something."""
+    if isinstance(member, types.FunctionType):
+        return bool({*member.__code__.co_freevars} - {"__class__"}) and may_keep_state(member)
+    if isinstance(member, types.MethodType | functools.partial):
+        return True
+    if type(member) is types.ModuleType:
+        return is_user_module(member.__name__)
+    if isinstance(member, _BOUND):
+        return bool(_code_parts(member))
+    return kind_of(member) is not Kind.CODE and not hasattr(type(member), "__get__")
 
 
 def _without_machinery(found: dict[str, Any]) -> dict[str, Any]:

@@ -82,19 +82,19 @@ def under(names: Iterable[str], namespace: dict[str, Any], closed: Collection[in
             value, path, owner, key, depth = pending.popleft()
             kind = kinds.kind_of(value)
             is_number = kind in (Kind.SCALAR, Kind.VALUE)
-            if (id(value) in closed and not is_number) or (depth and _is_a_setting(value, key)) or _is_weights(value):
+            if (id(value) in closed and not is_number) or (depth and _is_a_setting(value, key)):
                 continue
-            if kind in _DATA or (kind in _CONTAINERS and _is_one_piece(value, kind, closed)):
+            is_leaf = kind in _DATA or (kind in _CONTAINERS and _is_one_piece(value, kind, closed))
+            if is_leaf and not _is_weights(value):
                 leaf = found.setdefault(name if is_number else id(value), Leaf(value))
                 leaf.paths.append(path)
                 leaf.holders.append((owner, key))
                 leaf.variables.add(name)
-            elif kind in (*_CONTAINERS, Kind.INSTANCE) and depth < _DEEPEST and id(value) not in met:
+            if not is_number and depth < _DEEPEST and id(value) not in met:
                 met.add(id(value))
-                parts = _parts(value, kind).items()
-                pending += [
-                    (one, f"{path}.{step}", value, step, depth + 1) for step, one in parts if type(step) in SCALARS
-                ]
+                parts = kinds.extras(value, kind) | ({} if is_leaf else _parts(value, kind))
+                named = [(step, one) for step, one in parts.items() if type(step) in SCALARS and str(step)[:1] != "<"]
+                pending += [(one, f"{path}.{step}", value, step, depth + 1) for step, one in named]
     return list(found.values())
 
 
@@ -108,14 +108,18 @@ def ids_under(roots: Iterable[Any]) -> set[int]:
         for value in level:
             if (kind := kinds.kind_of(value)) in _CONTAINERS and is_bulk(value, kind):
                 found.update(map(id, value))
-            elif kind in (*_CONTAINERS, Kind.INSTANCE):
+            elif kind in (*_CONTAINERS, Kind.INSTANCE, Kind.MODULE):
                 deeper += kinds.parts(value, kind).values()
         level = deeper
     return found
 
 
 def _parts(value: Any, kind: Kind) -> dict[Any, Any]:
-    parts = {} if kinds.is_tunable(value) else kinds.parts(value, kind)
+    if kinds.is_tunable(value) or kind not in (*_CONTAINERS, Kind.INSTANCE, Kind.MODULE, Kind.CODE):
+        return {}
+    parts = kinds.parts(value, kind)
+    if kind is Kind.MODULE:  # every checkpoint holds the buffers
+        return {name: part for name, part in parts.items() if name not in vars(value)["_buffers"]}
     if isinstance(value, torch.utils.data.Subset) and not isinstance(value.dataset, torch.utils.data.Subset):
         del parts["dataset"]  # the draw chose rows of it, and did not make it
     return parts

@@ -148,9 +148,8 @@ class Report:
             or type(first) is not type(now)
         ):
             return False
-        is_typed = not any(isinstance(one, float) and float(f"{one:.9g}") != one for one in (first, now))
         is_drawn = self.unedited[_root(mark)] and not _LENGTH_OR_LOGGING.search(name)
-        return not is_typed or (is_drawn and (name.startswith("_") or is_user_class(type(mark.get()))))
+        return not is_typed(first, now) or (is_drawn and (name.startswith("_") or is_user_class(type(mark.get()))))
 
     def _name_the_edit(self, mark: Mark, name: str, where: str, first: object, now: object) -> None:
         live = mark.get()
@@ -227,6 +226,11 @@ def _label(value: object) -> str:
 def is_length(name: str) -> bool:
     """Of a setting that decides how long a run goes on, or what it prints."""
     return bool(_LENGTH_OR_LOGGING.search(name))
+
+
+def is_typed(*numbers: object) -> bool:
+    """Whether a person might have typed them, as opposed to a draw or a reading of the clock."""
+    return not any(isinstance(one, float) and float(f"{one:.9g}") != one for one in numbers)
 
 
 def is_seed(name: str) -> bool:

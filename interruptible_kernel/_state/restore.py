@@ -14,6 +14,7 @@ import io
 import os
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -105,6 +106,8 @@ class Restorer:
 
     def resolve(self, saved: Any, live: Any, path: str) -> Any:
         """The object that `saved` stands for, or MISSING. Its contents arrive at `commit`."""
+        if type(saved) is str and saved.isidentifier():
+            return sys.intern(saved)  # as the compiler does, and code that compares names with `is` relies on
         if type(saved) is not list:
             return saved
         index = saved[0]
@@ -249,8 +252,10 @@ class Restorer:
     def _tensor(self, index: int, node: Node, live: Any, path: str) -> Any:
         if self._is_kept_fixture(index, node, live):
             return live
-        if "graph" in node and self._is_original(node, live) and getattr(live, "_base", None) is not None:
-            return live  # a view of weights, which its statement has made again
+        if "graph" in node and self._is_original(node, live) and autograd.is_reusable(live):
+            if live._base is None and live.shape == (saved := self.graph.tensor(node)).shape:
+                self._writes.append(lambda: live.data.copy_(saved))
+            return self._settle(index, live)
         if "graph" in node and (alarm := self.on_lost_graph):
             value = self.placer.make(node, self.graph.tensor(node))
             return self._settle(index, self._paired.get(index, autograd.with_alarm(value, lambda: alarm(path))))
@@ -475,7 +480,7 @@ class Restorer:
         groups = {name: vars(live)[group] for group in _GROUPS for name in node.get(group, ())}
         self._hooks(node, live, path)
         for name, saved in fields.items():
-            if name.startswith("<hook"):
+            if name.startswith("<hook") or (name.startswith("<code") and name not in present):
                 continue
             before = present.get(name, MISSING)
             was = list(before) if type(before) is list and name.startswith("<") else []
@@ -498,6 +503,8 @@ class Restorer:
         mark = self._is_original(node, live)
         if not mark or mark.others is None or views.view_of(type(live)) or mark.kind is Kind.CODE:
             return set()
+        if _is_lazy(live):
+            return set()  # its first call does that itself
         later = present.keys() - node.get("fields", {}).keys() - mark.others - mark.settings.keys()
         later = later if mark.left is not None and self.is_resuming else set()  # it outlived the run, in this kernel
         return {name for name in {*node.get("gone", ()), *later} & present.keys() if not str(name).startswith("<")}
@@ -512,7 +519,7 @@ class Restorer:
     def _hooks(self, node: Node, live: Any, path: str) -> None:
         """Hooks that the run installed or removed out of sight, as in a first forward pass, are made to match."""
         present, count, mark = hooks.of(live), node.get("hooks", 0), self._is_original(node, live)
-        if self._early or not (present or count) or hasattr(live, "_initialize_hook") or kinds.is_lazy(live):
+        if self._early or not (present or count) or _is_lazy(live):
             return
         is_edited = mark is not None and mark.hooks != node.get("first_hooks", 0)
         if len(present) != count and (is_edited or (count and "hook_slots" not in node) or not self.is_resuming):
@@ -695,6 +702,8 @@ class Restorer:
             is_handle = isinstance(live, torch.utils.hooks.RemovableHandle)
             live = self._settle(index, live if is_handle else hooks.spent_handle())
             self._handles.append((live, node["handle"]))
+        elif "target" in node and (target := self.resolve(node["target"], MISSING, path)) is not MISSING:
+            live = live if type(live) is weakref.ref and live() is target else weakref.ref(target)
         elif "fields" in node and kinds.kind_of(live) is Kind.IGNORED:
             self._fields(index, node, self._settle(index, live), path)
         return live
@@ -705,6 +714,10 @@ class Restorer:
             made = self._refilled(index, node, live, path) if is_alike else self._made_natively(node, path)
             return self._missing(node, live, path) if made is MISSING else self._settle(index, made)
         return self._missing(node, live, path) if live is MISSING and node.get("unchanged") else live
+
+
+def _is_lazy(live: object) -> bool:
+    return kinds.is_lazy(live) or (isinstance(live, torch.nn.Module) and "_initialize_hook" in vars(live))
 
 
 def _names(code: Any) -> tuple[str, ...]:

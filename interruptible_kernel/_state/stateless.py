@@ -13,7 +13,9 @@ from .._owner import is_user_class
 # They show or send things, and training does not read them back.
 _OUTPUTS = """IPython _csv.Writer _csv.writer aim bokeh clearml comet_ml csv.DictWriter fastprogress
     interruptible_kernel ipykernel ipywidgets livelossplot logging loguru matplotlib mlflow neptune plotly rich seaborn
-    tensorboard tensorboardX torch.profiler torch.utils.tensorboard tqdm visdom wandb zmq"""
+    tensorboard tensorboardX torch.profiler torch.utils.tensorboard tqdm visdom wandb zmq
+    fastai.callback.progress keras.src.callbacks.progbar_logger lightning.pytorch.callbacks.progress
+    pytorch_lightning.callbacks.progress transformers.trainer_callback.ProgressCallback transformers.utils.notebook"""
 # They arrange how code runs, or cannot change.
 _MACHINERY = """_contextvars _thread.RLock _thread.lock _weakrefset builtins.NotImplementedType builtins.code
     builtins.dict_items builtins.dict_keys builtins.dict_values builtins.ellipsis builtins.frame builtins.mappingproxy

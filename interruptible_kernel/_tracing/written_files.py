@@ -23,6 +23,7 @@ from .._state.marks import Mark, is_mapped
 _MAKES_A_PATH = {"join", "joinpath", "format", "str", "fspath", "Path", "abspath", "expanduser", "with_suffix"}
 # Calls that only read, or whose writing the shield holds back by itself.
 _IS_HARMLESS = re.compile(r"open|(open_)?memmap|(im)?read\w*|load\w*|from_\w+|exists|is\w+|getsize|print|len|range")
+ADVICE = "Open it inside the loop in an appending mode, write a file for each part, or use numpy.memmap"
 _KEEPS_THE_FILE = {"a", "r+", "r"}
 
 

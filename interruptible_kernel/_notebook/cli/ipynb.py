@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from .._errors import BadInput
+from ..._errors import BadInput
 
 
 def code_cells(path: Path) -> dict[int, str]:

@@ -11,20 +11,21 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from .. import _text
-from .._errors import BadInput, Interrupted, TrainingError
-from .._run import registry
-from .._run.cell import Cell
-from .._run.control import Control
-from .._run.options import Options
-from .._run.registry import Run
-from .._run.status import State
-from .._run.team import Team
-from .._store.attempts import Attempt, RunFolder
-from . import arguments, extension, ipynb
-from .magics import CELL_FLAGS
-from .notebook import Notebook
-from .plain_shell import PlainShell
+from ... import _text
+from ..._errors import BadInput, Interrupted, TrainingError
+from ..._run import registry
+from ..._run.cell import Cell
+from ..._run.control import Control
+from ..._run.options import Options
+from ..._run.registry import Run
+from ..._run.status import State
+from ..._run.team import Team
+from ..._store.attempts import Attempt, RunFolder
+from .. import arguments, extension
+from . import ipynb
+from ..magics import CELL_FLAGS
+from ..notebook import Notebook
+from ..plain_shell import PlainShell
 
 FINISHED, FAILED, REFUSED, STOPPED = 0, 1, 2, 75  # the last is EX_TEMPFAIL: try again later
 
@@ -37,20 +38,33 @@ def run(path: Path, *, resume: bool) -> int:
         print(error, file=sys.stderr)
         return REFUSED
     command, path = f"{shlex.quote(str(path))} --resume", path.absolute()
+    shell = start_shell(path)
+    notebook = Headless(shell, command, resume)
+    attach(shell, notebook)
+    try:
+        return _run_cells(shell, notebook, cells)
+    finally:
+        end_workers()
+
+
+def start_shell(path: Path) -> Any:
     os.chdir(path.parent)  # as a kernel starts
     sys.argv, sys.path[0] = sys.argv[:1], str(path.parent)
     for stream in (sys.stdout, sys.stderr):  # as in a notebook, whatever the locale of a batch job
         stream.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     shell = PlainShell.start()
     shell.user_ns["__session__"] = str(path)
-    notebook = Headless(shell, command, resume)
+    return shell
+
+
+def attach(shell: Any, notebook: Headless) -> None:
     extension.load_for_good(shell, notebook)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, notebook.terminate)
-    try:
-        return _run_cells(shell, notebook, cells)
-    finally:
-        _end_workers()
+
+
+def is_a_training_cell(source: str) -> bool:
+    return source.split()[:1] == ["%%train"]
 
 
 def _check_names(cells: dict[int, str], resume: bool) -> None:
@@ -89,11 +103,11 @@ def _latest_attempt(options: Options) -> Attempt | None:
     return next((one for one in reversed(RunFolder(options.run_folder).attempts()) if one.last), None)
 
 
-def _end_workers() -> None:
+def end_workers() -> None:
     if "torch" in sys.modules:
-        from .._process.child import end_workers
+        from ..._process import child
 
-        end_workers()
+        child.end_workers()
 
 
 class Headless(Notebook):
@@ -117,7 +131,7 @@ class Headless(Notebook):
         if control:
             control.leave(0)
         os.write(2, f"{signal.Signals(number).name} came while nothing was training.\n".encode())
-        _end_workers()
+        end_workers()
         os._exit(STOPPED)
 
     def start(self, cell: Cell, options: Options, *, continues: bool = False) -> Run:
@@ -148,7 +162,7 @@ class Headless(Notebook):
     def _team(self) -> Team:
         if not self._is_a_rank:
             return Team()
-        from .._process.group import Group
+        from ..._process.group import Group
 
         return Group()
 
