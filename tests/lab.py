@@ -141,3 +141,13 @@ def undisturbed(case, folder):
     lab = Lab(folder, case.setup)
     lab.run(case.cell)
     return lab.digest(case.result), lab.ticks
+
+
+def resumed(case, folder, stops, seed=0):
+    """Stop after each of these numbers of ticks, and go on in a new notebook. The last one, and all the ticks."""
+    ticks = 0
+    for life, stop_at in enumerate([*stops, None], seed):
+        lab = Lab(folder, case.setup, seed=life)
+        lab.train(case.cell, stop_at=stop_at, resume=True)
+        ticks += lab.ticks
+    return lab, ticks

@@ -13,9 +13,8 @@ def stop_points(case, total, most):
 
 
 def assert_exact(lab):
+    assert (lab.verdict, lab.reasons) == ("exact", [])
     assert "approximate" not in lab.said
-    assert "Not restored" not in lab.said
-    assert "exact." in lab.said or "had finished" in lab.said
 
 
 @each_case

@@ -89,7 +89,8 @@ def test_a_new_learning_rate_is_overridden_and_named(tmp_path):
 def test_what_differs_makes_a_resume_approximate(edit, reason, tmp_path):
     setup = SETUP + "noise = 0.1\n"
     _, second = stopped_then_resumed(tmp_path, setup, loop(2, "noise"), setup + edit)
-    assert "approximate, because" in second.said
+    assert second.verdict == "approximate"
+    assert any(reason in text for text in second.reasons)
     assert reason in second.said
 
 

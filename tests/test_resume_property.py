@@ -5,7 +5,7 @@ import random
 
 import pytest
 import state_programs
-from lab import Case, Lab, undisturbed
+from lab import Case, resumed, undisturbed
 
 SETUP = """
 model = mlp(4)
@@ -92,13 +92,8 @@ each_seed = pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS",
 
 
 def stopped_twice(case, total, chance, folder):
-    """The last notebook, and the ticks of all three."""
-    ticks, said = 0, ""
-    for life in range(3):
-        lab = Lab(folder, case.setup, seed=life)
-        lab.train(case.cell, stop_at=chance.randint(1, max(1, total // 2)) if life < 2 else None, resume=True)
-        ticks, said = ticks + lab.ticks, said + lab.said
-    print(said)
+    lab, ticks = resumed(case, folder, [chance.randint(1, max(1, total // 2)) for _ in range(2)])
+    print(lab.said)
     return lab, ticks
 
 

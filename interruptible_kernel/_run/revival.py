@@ -28,7 +28,7 @@ from .loaders import Pass
 from .snapshot import RANKS, machine
 from .tracer import Tracer
 
-SAME_DATA = "Keep its files, and the variables that it reads, as they were"
+SAME_DATA = "Seed any split, and keep the files and variables that it reads as they were"
 
 
 class Revival:

@@ -116,8 +116,8 @@ class Tracer(ComprehensionHooks):
         if issubclass(cls, type):
             if callee is tempfile.TemporaryDirectory and self.frame.entry:
                 return functools.partial(self.temporary.make, self.frame.entry.serial)
-            trains = not self.frame.quick and self.roles.of_callable(callee).trains
-            return self._twins.constructor(callee) if trains else callee
+            effects = None if self.frame.quick else self.roles.of_callable(callee)
+            return self._twins.constructor(callee) if effects and (effects.trains or effects.watched) else callee
         if self.frame.quick and not self._is_worth_entering(callee):
             function = callee.__func__ if cls is _METHOD else callee
             if (

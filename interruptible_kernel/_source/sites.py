@@ -113,7 +113,7 @@ class Site:
 
     @cached_property
     def has_call(self) -> bool:
-        return any(isinstance(node, ast.Call) for node in walk_scope(self.header))
+        return any(isinstance(node, ast.Call | ast.ClassDef) for node in walk_scope(self.header))
 
     @cached_property
     def is_output(self) -> bool:

@@ -43,7 +43,7 @@ class Twins:
         return callee
 
     def constructor(self, kind: type) -> Callable[..., object]:
-        """For a class that trains in its `__init__`."""
+        """For a class that trains, or draws from an iterator, in its `__init__`."""
 
         def construct(*arguments: object, **keywords: object) -> object:
             made: object = object.__new__(kind)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
 import io
 import os
 import queue
@@ -234,6 +235,9 @@ class Encoder:
                 return
         node.update(shape=list(data.shape), dtype=data.dtype.str, fortran=bool(data.flags.fnc))
         self._extras(node, data)
+        if type(base := data.base) is numpy.ndarray and base.flags.c_contiguous and self.has_a_node(base):
+            offset = data.__array_interface__["data"][0] - base.__array_interface__["data"][0]
+            node["view"] = [self._child("base", base), offset, list(data.strides)]
         if isinstance(data, numpy.ma.MaskedArray):
             node["mask"] = self._child("mask", numpy.ma.getmaskarray(data))
         if data.dtype.names:
@@ -298,17 +302,24 @@ class Encoder:
         node["cls"] = values.name_of(cls := sharded.own_class(value))
         if is_user_class(cls):
             node["class"] = self._child("__class__", cls)
-        if hasattr(type(value), "cache_info") and value.cache_info().currsize:
-            names = getattr(getattr(value.__wrapped__, "__code__", None), "co_names", ())
-            if any(word in name for name in names for word in ("rand", "normal", "uniform")):
-                self.problems.append(
-                    f"`{self._path[0]}` has a cache of random values, which cannot be saved. Keep them in a dict"
-                )
+        if hasattr(type(value), "cache_info") and value.cache_info().currsize and (what := self._cached(value)):
+            self.problems.append(f"`{self._where()}` has a cache of {what}, which cannot be saved. Keep them in a dict")
         if isinstance(value, queue.Queue):
             self.queues.append(self._where())
         self._fields(node, value, mark)
         if node["kind"] == Kind.INSTANCE and kinds.has_native_state(value):
             self._native(node, value)
+
+    def _cached(self, function: Any) -> str:
+        """What a cache holds that calling the function again would not give."""
+        names = getattr(getattr(function.__wrapped__, "__code__", None), "co_names", ())
+        if any(word in name for name in names for word in ("rand", "normal", "uniform")):
+            return "random values"
+        arguments = [held for held in gc.get_referents(function)[:99] if type(held) is tuple]
+        reached = self._marks.reachable({"": [function.__wrapped__, *arguments]})
+        return "a model's results" * any(
+            getattr(one, "requires_grad", False) is True for one, kind, _ in reached if kind is Kind.TENSOR
+        )
 
     def _fields(self, node: Node, value: Any, mark: Mark | None) -> None:
         parts = kinds.parts(value, Kind(node["kind"]))
@@ -400,6 +411,8 @@ class Encoder:
         if isinstance(file, io.StringIO | io.BytesIO) and not file.closed:
             node.update(cls=type(file).__name__, held=self._child("value", file.getvalue()), position=file.tell())
             return
+        if type(file).__module__.startswith("h5py") and not file:
+            return  # closed
         with contextlib.suppress(OSError, ValueError):  # closed, or a stream that has no position
             if isinstance(file, io.IOBase) and not file.writable():
                 node["position"] = file.tell()

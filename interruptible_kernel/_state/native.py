@@ -58,17 +58,25 @@ def recipe(value: Any) -> dict[str, Any] | None:
     except Exception:  # the caller names the object as one that cannot be saved
         return None
     maker, arguments, state, items, pairs = reduced[:5]
-    is_blank = getattr(maker, "__name__", "") == "__newobj__" and arguments[0] is cls
-    if items or pairs or not (is_blank or maker is cls):
+    if items or pairs:
         return None
-    return {"calls": not is_blank, "arguments": arguments[is_blank:], "state": state}
+    if maker is cls:
+        return {"calls": True, "arguments": arguments, "state": state}
+    name = getattr(maker, "__name__", "")
+    if not arguments or arguments[0] is not cls:
+        return None
+    if name.startswith("__pyx_unpickle"):  # Cython's own, which takes a checksum of the fields and perhaps the state
+        return {"calls": False, "arguments": (), "state": arguments[2] if state is None else state}
+    is_blank = name == "__newobj__" or (len(arguments) == 1 and state is not None)
+    return {"calls": False, "arguments": arguments[1:], "state": state} if is_blank else None
 
 
 def can_be_made(cls: Any) -> bool:
     if not isinstance(cls, type) or stateless.is_remote(cls):
         return False
     is_standard = str(cls.__module__).partition(".")[0] in sys.stdlib_module_names
-    return cls in _BUFFERS or issubclass(cls, Exception) or (hasattr(cls, "__setstate__") and not is_standard)
+    can_be_pickled = hasattr(cls, "__setstate__") or (has_state(cls) and "__reduce__" in vars(cls))
+    return cls in _BUFFERS or issubclass(cls, Exception) or (can_be_pickled and not is_standard)
 
 
 def make(cls: Any, saved: dict[str, Any]) -> Any:

@@ -189,7 +189,7 @@ class Restorer:
         return value
 
     def _can_wait(self, node: Node, partner: Any) -> bool:
-        if partner is MISSING:
+        if partner is MISSING or node["kind"] == "input":
             return maker(node.get("origin", "")) in self.pending
         return (
             node["kind"] == Kind.MODULE
@@ -296,6 +296,12 @@ class Restorer:
             saved = self.graph.array(node)
         is_alike = kinds.kind_of(live) is Kind.ARRAY and hasattr(live, "mask") == ("mask" in node)
         fits = is_alike and (live.shape, live.dtype) == (saved.shape, saved.dtype)
+        if (
+            "view" in node
+            and not (fits and self._is_original(node, live))
+            and (view := self._view(node, saved, path)) is not None
+        ):
+            return self._settle(index, view)
         if fits and live.flags.writeable and (live.base is None or self._is_original(node, live)):
             self._writes.append(lambda: live.__setitem__(..., saved))
             self._extras(node, live, path)
@@ -303,6 +309,17 @@ class Restorer:
         if "mapped" in node and self.is_resuming:
             self._missing({"kind": "memory map"}, live, path)
         return self._settle(index, saved)
+
+    def _view(self, node: Node, saved: Any, path: str) -> Any:
+        """An array that lay in another does so again."""
+        reference, offset, strides = node["view"]
+        base = self.resolve(reference, MISSING, f"{path}.base")
+        if type(base) is not type(saved) or saved.dtype.hasobject or base.dtype.hasobject:
+            return None
+        try:
+            return type(saved)(saved.shape, saved.dtype, base, offset, strides)
+        except (TypeError, ValueError):  # the other has changed its shape, and is named for that
+            return None
 
     def _table(self, index: int, node: Node, live: Any, path: str) -> Any:
         table = as_table(node["cls"], self._at_once(node["parts"], path))
@@ -440,9 +457,10 @@ class Restorer:
     def _refilled(self, index: int, node: Node, live: Any, path: str) -> Any:
         if index in self._paired and not self._is_original(node, live):
             return live
-        if not self._is_original(node, live) and (made := self._made_natively(node, path)) is not MISSING:
-            return made
         recipe = self._at_once(node["native"], path)
+        is_in_place = self._is_original(node, live) and recipe["state"] is not None
+        if not is_in_place and (made := self._made_natively(node, path)) is not MISSING:
+            return made
 
         def refill() -> None:
             try:

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from .._source.sites import Site, last_name, walk_scope
+from .._source.sites import Site, dotted, last_name, walk_scope
 from .._state import kinds
 from .._state.kinds import Kind
 from .._state.marks import Mark, is_mapped
@@ -22,7 +22,9 @@ from .._state.marks import Mark, is_mapped
 # Calls that only put a path together, so that an argument with them can be worked out an extra time.
 _MAKES_A_PATH = {"join", "joinpath", "format", "str", "fspath", "Path", "abspath", "expanduser", "with_suffix"}
 # Calls that only read, or whose writing the shield holds back by itself.
-_IS_HARMLESS = re.compile(r"open|(open_)?memmap|(im)?read\w*|load\w*|from_\w+|exists|is\w+|getsize|print|len|range")
+_IS_HARMLESS = re.compile(
+    r"open|print|len|range|(.*\.)?((open_)?memmap|(im)?read\w*|load\w*|from_\w+|exists|is\w+|getsize)"
+)
 ADVICE = "Open it inside the loop in an appending mode, write a file for each part, or use numpy.memmap"
 _KEEPS_THE_FILE = {"a", "r+", "r"}
 
@@ -73,9 +75,8 @@ def _is_a_native_handle(mark: Mark, value: object) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _arguments(site: Site) -> list[types.CodeType]:
     calls = [node for node in walk_scope(site.header) if isinstance(node, ast.Call)]
-    writing = [
-        call for call in calls if not _IS_HARMLESS.fullmatch(name := last_name(call.func)) and name not in _MAKES_A_PATH
-    ]
+    calls = [call for call in calls if last_name(call.func) not in _MAKES_A_PATH]
+    writing = [call for call in calls if not _IS_HARMLESS.fullmatch(dotted(call.func))]
     arguments = [one for call in writing for one in (*call.args, *(keyword.value for keyword in call.keywords))]
     return [compile(ast.Expression(one), "<argument>", "eval") for one in arguments if _may_be_a_path(one)]
 

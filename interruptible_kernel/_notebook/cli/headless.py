@@ -22,10 +22,10 @@ from ..._run.status import State
 from ..._run.team import Team
 from ..._store.attempts import Attempt, RunFolder
 from .. import arguments, extension
-from . import ipynb
 from ..magics import CELL_FLAGS
 from ..notebook import Notebook
 from ..plain_shell import PlainShell
+from . import ipynb
 
 FINISHED, FAILED, REFUSED, STOPPED = 0, 1, 2, 75  # the last is EX_TEMPFAIL: try again later
 
