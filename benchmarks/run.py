@@ -93,6 +93,34 @@ def checkpoints(kernel):
     kernel.must("drop_large_state()")
 
 
+def dataset(kernel):
+    """What proving a large input unchanged costs, in a run that is long enough for two periodic checkpoints."""
+    kernel.must("make_model(700, 128)\nsmall, large = (TensorDataset(torch.ones(rows, 64)) for rows in (2**12, 2**23))")
+    cell = "for step in range({}):\n    model({}[step % 32 * 128 :][0][:128]).sum().backward(); opt.zero_grad()"
+
+    def whole_cell(name, count):
+        began = time.perf_counter()
+        kernel.must(f"%%train\n{cell.format(count, name)}")
+        return time.perf_counter() - began
+
+    times = in_turn(5, ours=lambda: whole_cell("large", 2), small=lambda: whole_cell("small", 2))
+    show("Start and end of a run with a 2 GB dataset", times)
+    count = int(125 * 500 / whole_cell("small", 500))
+    long = in_turn(1, ours=lambda: whole_cell("large", count), small=lambda: whole_cell("small", count))
+    show("A run of two minutes with it", long, unit=1, name="s")
+    stalls = {}
+    for name in ("small", "large"):
+        step = "; os.bench['ends'].append(time.perf_counter())"
+        kernel.must(f"%%train --background --every 1000h\n{cell.format(10**9, name)}{step}")
+        kernel.until(lambda: kernel.value("ik.get().step > 50"))
+        stalls |= in_turn(5, **{"ours" if name == "large" else name: lambda: kernel.value("periodic_stall()")})
+        proving = kernel.value("ik.get()._control.saver._proving")
+        kernel.must("%train stop")
+    show("Stall per periodic checkpoint with it", stalls)
+    print(f"    reading it, in the background: {proving * 1e3:,.0f} ms")
+    kernel.must("del small, large")
+
+
 def catching_up(kernel):
     cell = (
         "for i, (x, y) in enumerate(loader):\n    model(x).sum().backward(); opt.step()\n    if i >= 8999: "
@@ -197,7 +225,7 @@ def growth(kernel):
         print("    peak memory:", " from ".join(f"{statistics.median(peak) / 1e6:,.1f} MB" for peak in peaks.values()))
 
 
-PARTS = {part.__name__: part for part in (steps, checkpoints, catching_up, starting, latency, loading, growth)}
+PARTS = {part.__name__: part for part in (steps, checkpoints, dataset, catching_up, starting, latency, loading, growth)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

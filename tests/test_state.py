@@ -104,7 +104,9 @@ other = DataLoader(val_set, 8, shuffle=True)""",
     "a loop over models, optimizers and histories": Case(
         "",
         "nets = [mlp(), mlp()]\nopts, logs = [torch.optim.Adam(n.parameters()) for n in nets], [[], []]",
-        "for x, y in loader:\n    for net, one, log in zip(nets, opts, logs):\n        log.append(learn(net, one, x, y))",
+        """for x, y in loader:
+    for net, one, log in zip(nets, opts, logs):
+        log.append(learn(net, one, x, y))""",
         "nets, logs",
     ),
     "a sample that must not be overwritten with another": Case(
@@ -204,7 +206,10 @@ model = Growing(mlp())""",
     def take(self):
         batch, self.batch = self.batch, next(self.batches, None)
         return batch""",
-        "for epoch in range(2):\n    ahead = Ahead(loader)\n    while batch := ahead.take():\n        learn(model, opt, *batch)",
+        """for epoch in range(2):
+    ahead = Ahead(loader)
+    while batch := ahead.take():
+        learn(model, opt, *batch)""",
         "model",
     ),
     "settings read with open": Case(
@@ -228,7 +233,8 @@ def test_it_is_exact_and_says_so(name, tmp_path):
 
 UNSEEDED = {
     "random_split": "seen, unseen = random_split(TensorDataset(X, Y), [96, 32])",
-    "row numbers": "order = np.random.permutation(128)\nseen = Subset(TensorDataset(X, Y), order[:96])\nunseen = order[96:]",
+    "row numbers": """order = np.random.permutation(128)
+seen, unseen = Subset(TensorDataset(X, Y), order[:96]), order[96:]""",
     "copies": """from sklearn.model_selection import train_test_split
 a, unseen, b, answers = train_test_split(X.repeat(150, 1).numpy(), Y.repeat(150).numpy(), train_size=96)
 mean = a.mean(0)
@@ -356,7 +362,8 @@ def test_an_edit_to_a_helper_is_named(new, is_named, tmp_path):
         ("import multiprocessing\nours, theirs = multiprocessing.Pipe()", "ours.poll()", "`ours` (Connection)"),
         (
             "import queue, threading\nline = queue.Queue(1)\n"
-            "def fill():\n    for n in range(12): line.put(n)\nthreading.Thread(target=fill, daemon=True).start()",
+            "def fill():\n    for n in range(12): line.put(n)\n"
+            "filler = threading.Thread(target=fill, daemon=True)\nfiller.start()",
             "line.get()",
             "`line` may be filled by a thread",
         ),
@@ -366,9 +373,7 @@ def test_what_is_out_of_reach_is_named_at_the_first_checkpoint(setup, step, name
     first = Lab(tmp_path, SETUP + setup)
     first.train(loop(2, step), stop_at=8)
     assert named in first.said
-    first.run(
-        "while 'fill' in globals() and threading.active_count() and not line.empty(): line.get(); time.sleep(0.01)"
-    )
+    first.run("if 'fill' in globals():\n    for _ in range(4): line.get()\n    filler.join()")
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="in_order came with torch 2.6")

@@ -95,7 +95,8 @@ class Draws:
     def follow(self, trail: Trail) -> None:
         self.differs |= max(self.count, self.head_start.count) > trail.count
         if self._following is None and self.count <= trail.count:
-            self.differs |= self.count > 0  # it was drawn from as some other iterator
+            # A statement that ran again may have drawn from it, as a prefetcher's constructor does.
+            self.differs |= self.count > 0 and (self._first is None or self._first != trail.first)
             self._following, self._is_calm = trail, False
             self._records, self._first, self._last_digest = dict(trail.records), trail.first, trail.last
             self._strides, self.is_lossy = dict(trail.strides), trail.is_lossy
@@ -341,7 +342,7 @@ def _is_untouched(item: Any, depth: int = 0) -> bool:
 
 
 def _may_be_state(item: Any, is_in_memory: bool, depth: int = 0) -> bool:
-    """As in `for net, history in zip(nets, histories)`: it changes as the run goes on, and is saved in its own right."""
+    """As in `for net, history in zip(nets, histories)`: it changes with the run, and is saved in its own right."""
     kind = kinds.kind_of(item)
     if isinstance(item, tuple) and depth < 3:
         return any(_may_be_state(part, is_in_memory, depth + 1) for part in item[:32])

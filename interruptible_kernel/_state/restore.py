@@ -150,14 +150,16 @@ class Restorer:
 
     def _is_a_sample(self, node: Node, partner: Any) -> bool:
         """An item of a long list of data, which must not be overwritten with another."""
-        if partner is MISSING or node["kind"] not in _MUTABLE or (self._marks.of(partner) and "origin" in node):
+        if partner is MISSING or node["kind"] not in _MUTABLE:
+            return False
+        if "origin" in node and self._is_original(node, partner):
             return False
         if self._samples is None:
             level = [mark.get() for mark in self._marks.inputs() if mark.kind in (Kind.SEQUENCE, Kind.MAPPING)]
             self._samples = set()
             for _ in range(3):
                 level = [p for one in level for p in kinds.parts(one, kinds.kind_of(one)).values()]
-                level = [part for part in level if kinds.kind_of(part) in _MUTABLE and not self._marks.of(part)]
+                level = [part for part in level if kinds.kind_of(part) in _MUTABLE]
                 self._samples.update(map(id, level))
         return id(partner) in self._samples
 

@@ -178,8 +178,9 @@ def _first_other_loss(first: dict[str, list[float]], second: dict[str, list[floa
     rows = {step: place for place, step in enumerate(second["step"])}
     for place, step in enumerate(first["step"]):
         for name in [name for name in first if "loss" in name.lower() and name in second and step in rows]:
-            if not same(first[name][place], second[name][rows[step]]):
-                return f"at step {step:,}: `{name}` is {first[name][place]!r} in one and {second[name][rows[step]]!r} in the other"
+            one, other = first[name][place], second[name][rows[step]]
+            if not same(one, other):
+                return f"at step {step:,}: `{name}` is {one!r} in one and {other!r} in the other"
     return ""
 
 
