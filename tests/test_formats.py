@@ -14,6 +14,12 @@ model = nn.Linear(2, 1)
 opt = torch.optim.SGD(model.parameters(), 0.5, momentum=0.5)
 loader = DataLoader(TensorDataset(torch.arange(32.0).view(16, 2)), 4, shuffle=True)
 """
+# Packed records, and a draw that only a later cell would use.
+SINCE_2 = """
+model.seen = [(np.full(2, n, "int8"), n / 2, None if n % 2 else {"n": torch.tensor([n])}) for n in range(300)]
+model.register_forward_hook(lambda layer, given, made: layer.seen.append(layer.seen.pop(0)))
+unseen = np.random.permutation(20)
+"""
 CELL = """
 nn.init.zeros_(model.weight), nn.init.zeros_(model.bias)
 def fit(recent):
@@ -39,6 +45,18 @@ def test_format_1(name, tmp_path):
     lab = Lab(tmp_path, SETUP, seed=1)
     lab.train(CELL, source=path)
     assert lab.digest("model, opt, list(map(float, recent))") == plain
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("name", ["2-stopped.pt", "2-finished.pt"])
+def test_format_2(name, tmp_path):
+    path = shutil.copy(HERE / "formats" / name, tmp_path / "saved.pt")
+    assert (ik.load(path)["format"], ik.load(path)["step"]) == (2, 5 if "stopped" in name else 8)
+    result = "model, opt, list(map(float, recent)), model.seen, unseen"
+    plain = Lab(tmp_path / "plain", SETUP + SINCE_2, CELL).digest(result)
+    lab = Lab(tmp_path, SETUP + SINCE_2, seed=1)
+    lab.train(CELL, source=path)
+    assert lab.digest(result) == plain
 
 
 SHARDED = """

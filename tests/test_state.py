@@ -212,6 +212,44 @@ model = Growing(mlp())""",
         learn(model, opt, *batch)""",
         "model",
     ),
+    "many classes whose constructors have loops": Case(
+        "",
+        "".join(
+            f"class Block{n}(nn.Module):\n    def __init__(self):\n        super().__init__()\n"
+            "        self.sizes = [n for n in range(2)]\n"
+            for n in range(30)
+        ),
+        "block = Block0()\n" + loop(2),
+        "model",
+    ),
+    "weights made to share memory with a copy": Case(
+        "",
+        "first = copy.deepcopy(model.state_dict())",
+        loop(3) + "    model[0].bias.data = first['0.bias']",
+        "model, first",
+    ),
+    "a generator of rollouts": Case(
+        "",
+        """def rollouts(net):
+    x = X[:16]
+    while True:
+        x = x + net(x).detach().mean() * random.random()
+        yield x, Y[:16]""",
+        "for t, (x, y) in enumerate(rollouts(model)):\n    learn(model, opt, x, y)\n    if t == 11: break",
+        "model",
+    ),
+    "a module that trains in its constructor": Case(
+        "",
+        """class Eager(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = mlp()
+        own = torch.optim.SGD(self.net.parameters(), 0.1)
+        for x, y in loader:
+            learn(self.net, own, x, y)""",
+        "eager = Eager()",
+        "eager",
+    ),
     "settings read with open": Case(
         "",
         "open('rate', 'w').write('0.5')",
@@ -282,6 +320,12 @@ def test_a_split_that_cannot_be_put_back_whole_is_left_alone_and_named(tmp_path)
     lab.train(loop(2), resume=True)
     assert lab.digest("a, b, answers") == before
     assert any("`answers`" in reason and "seed" in reason for reason in lab.reasons)
+
+
+def test_a_split_that_the_set_up_also_wrote_to_a_file_gets_a_note(tmp_path):
+    setup = SETUP + UNSEEDED["row numbers"] + "\nnp.save('test.npy', unseen)" + FROM_SEEN
+    lab, _ = resumed(Case("", setup, loop(2), ""), tmp_path, (3,))
+    assert "also wrote `unseen` to a file" in lab.said
 
 
 def test_a_checkpoint_that_has_lost_the_file_of_draws_says_so(tmp_path):

@@ -65,6 +65,18 @@ GOES_ON = {
         ),
         "open('out').read()",
     ),
+    "a log that the set-up starts afresh": Case(
+        "",
+        "name = 'log'\nopen(name, 'w').write('loss')\ndef note(v):\n    with open(name, 'a') as f: print(v, file=f)",
+        loop(2, "note(loss)"),
+        "open('log').read()",
+    ),
+    "a handler of logging": Case(
+        "",
+        "import logging\nlog = logging.getLogger('own')\nlog.handlers = [logging.FileHandler('log', 'w')]",
+        loop(2, "log.warning(loss)"),
+        "open('log').read(), log.handlers.pop().close()",
+    ),
     "a log that the set-up opens": Case(
         "", "log = open('log', 'w', 1)", loop(2, "print(loss, file=log)"), "open('log').read()"
     ),

@@ -129,11 +129,17 @@ class SetUpDraws:
         if in_use := [leaf for leaf in related if leaf.variables & resume.reached and not leaf.is_a_view]:
             resume.report.reasons.append(
                 f"the set-up drew {_names(leaf for leaf, _ in due)} anew, and they cannot be put back without "
-                f"{_names(in_use)}, which is edited or too large to have been kept. {_SEED_IT}"
+                f"{_names(in_use)}, which is edited or too large to have been kept. After an edit, stop, undo it, "
+                "and use `--from` with the checkpoint named here. For later runs, give the set-up a seed"
             )
             return False
         graph = Graph(table["nodes"], list(contents["tensors"]), as_bytes(contents["bytes"]))
         self._replace(sorted(due, key=lambda pair: pair[0].is_a_view), graph, resume)
+        if written := [leaf for leaf, _ in due if any(self._drawn[name].is_in_a_file for name in leaf.variables)]:
+            resume.report.notes.append(
+                f"The set-up also wrote {_names(written)} to a file, which still holds this kernel's draw. Run the "
+                "line that writes it again before you use that file."
+            )
         if left := [leaf for leaf in related if not leaf.is_a_view]:
             resume.report.notes.append(
                 f"{_names(left)} came from this kernel's draw. Run the lines that make it again."

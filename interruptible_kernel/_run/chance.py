@@ -7,7 +7,9 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from .._state import randomness
+import torch
+
+from .._state import kinds, randomness
 from .._state.marks import Marks
 from .._state.randomness import Probe, States
 from . import loaders
@@ -52,6 +54,10 @@ class Chance:
                 self._repeat_passes(name.removeprefix(_WORKERS), int(count))
         randomness.wake(states)
         randomness.restore(states, self.generators())
+
+    def reaches_weights(self, roots: dict[str, Any]) -> bool:
+        reached = self._marks.reachable(roots, kinds.is_loader)
+        return any(isinstance(value, torch.nn.Parameter) and value.requires_grad for value, _, _ in reached)
 
     def persistent_loaders(self) -> dict[str, Any]:
         marked = ((self._marks.of(loader), loader) for loader in list(self.loaders.passes))

@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._owner import is_user_class
+from .._owner import is_user_class, is_user_file
 from .._state import fingerprint, iterators, kinds
 from .._state.kinds import Kind
 from .._state.randomness import States
@@ -48,7 +48,7 @@ class Trail:
     first: int | None = None
     last: int | None = None
     item: Any = None  # the latest, which stays in memory only
-    is_lossy: bool = False  # some records have been dropped
+    is_lossy: bool = False  # drawing again cannot repeat it: records were dropped, or it runs a model
 
 
 class Draws:
@@ -83,6 +83,8 @@ class Draws:
         return self._follow(self._following) if self._following else self._watch()
 
     def trail(self, count: int | None = None) -> Trail:
+        if not self._is_calm and self.count and _runs_a_model(self.get(), self._chance):
+            self.is_lossy, self._first = True, None
         if count is not None and count != self.count:
             first = self._first if count else None
             return Trail(count, dict(self._records), dict(self._strides), first, is_lossy=self.is_lossy)
@@ -339,6 +341,17 @@ def _is_untouched(item: Any, depth: int = 0) -> bool:
     if kind in (Kind.SEQUENCE, Kind.MAPPING) and depth < 3 and len(item) < 100:
         return all(_is_untouched(part, depth + 1) for part in kinds.parts(item, kind).values())
     return kind in (Kind.SCALAR, Kind.VALUE, Kind.ARRAY)
+
+
+def _runs_a_model(iterator: Any, chance: Chance) -> bool:
+    """As a generator of rollouts does. Drawn from again, it would meet other weights."""
+    if not iterators.is_generator(iterator):
+        return type(iterator) in _SEE_THROUGH and any(_runs_a_model(one, chance) for one in iterators.inner(iterator))
+    frame = iterator.gi_frame
+    if frame is None or _is_progress_bar(iterator):
+        return any(_runs_a_model(one, chance) for one in iterators.inner(iterator))
+    used = {name: frame.f_globals[name] for name in kinds.global_names(frame.f_code) & frame.f_globals.keys()}
+    return is_user_file(frame.f_code.co_filename) and chance.reaches_weights(used | iterators.variables(iterator))
 
 
 def _may_be_state(item: Any, is_in_memory: bool, depth: int = 0) -> bool:

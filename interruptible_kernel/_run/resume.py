@@ -237,6 +237,8 @@ class Resume:
         if found.is_finished and not self._is_longer(frame, loop, replay):
             self._restore_the_end(found, replay.report)
         replay.close()
+        if session.team.is_leader:
+            replay.revival.restore_logs(frame.stack(), session.baseline)
         self._undo = None
         if not (replay.report.reasons or found.is_finished):
             self._compare_repeated_steps(found, is_edited=bool(replay.report.edits))
@@ -271,10 +273,11 @@ class Resume:
     def _is_the_spokesman(self, report: Report, found: Checkpoint) -> bool:
         """Settle the verdict. The leader speaks for all ranks, and so needs their reasons."""
         team = self._session.team
-        earlier = [
-            why if why.startswith(_EARLIER) else _EARLIER + why for why in found.moment.record.get("reasons") or ()
-        ]
-        report.reasons += [why for why in earlier if why.removeprefix(_EARLIER) not in report.reasons]
+        saved = found.moment.record.get("reasons") or ()
+        # Without their advice, which can no longer be followed.
+        earlier = [why.removeprefix(_EARLIER).partition(". ")[0] for why in saved]
+        now = {why.partition(". ")[0] for why in report.reasons}
+        report.reasons += [_EARLIER + why for why in earlier if why not in now]
         first, *others = team.gather(report.reasons)
         news = [(rank, why) for rank, reasons in enumerate(others, 1) for why in reasons if why not in first]
         report.reasons += [f"on rank {rank}, {why}" for rank, why in news]

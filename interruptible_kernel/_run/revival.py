@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .._replay import logs
 from .._source.settings import is_computed
 from .._state import kinds, past, randomness
 from .._state.checksum import checksum
@@ -25,7 +26,7 @@ from .draws import Trail
 from .fits import FitFrame
 from .frames import Frame
 from .loaders import Pass
-from .snapshot import RANKS, machine
+from .snapshot import RANKS, logs_of, machine
 from .tracer import Tracer
 
 SAME_DATA = "Seed any split, and keep the files and variables that it reads as they were"
@@ -128,6 +129,10 @@ class Revival:
 
     def temporary_folders(self) -> Any:
         return self._decoder.decode(self.moment.record["temporary"])
+
+    def restore_logs(self, frames: list[Frame], baseline: Baseline) -> None:
+        if saved := self._decoder.decode(self.moment.record.get("logs")):
+            self.report.reasons += logs.restore(saved, logs_of(frames, baseline))
 
     def show_as_seen(self, frame: Frame, seen: dict[str, Any], read: frozenset[str], *, is_source: bool) -> None:
         """Give a statement's variables the values that it first saw. A loop's source gets all of its data back."""

@@ -14,8 +14,10 @@ import torch
 
 from .. import _text
 from .._owner import is_user_class
+from .._replay import logs
 from .._source import liveness
 from .._source.edits import outline
+from .._source.functions import find_source
 from .._state import closures, fingerprint, iterators, kinds, past, portable, sharded
 from .._state.encode import Encoder, Node
 from .._state.graph import as_tensor
@@ -252,10 +254,13 @@ class Capture:
         if isinstance(loop.site.comprehension, ast.DictComp) and len(kept) % 2:
             kept.pop()  # a key whose value is still being worked out
         draws, text = loop.draws, _text.clip(loop.site.text)
+        trail = draws and self._trail(draws, draws.count - repeat_pass)  # which finds out whether it is lossy
         is_in_place = draws and draws is not self.undrawn and not repeat_pass and not draws.has_looked_ahead
         is_saved = draws and draws.is_lossy and is_in_place and iterators.position(draws.get()) != iterators.FINISHED
         if draws and draws.is_lossy and not is_in_place:
-            self._encoder.problems.append(f"`{text}` draws random numbers, and was left in the middle of a pass")
+            self._encoder.problems.append(
+                f"`{text}` cannot be put back to just before its latest item. Resume an earlier checkpoint with `--from`"
+            )
         return {
             "iterator": self._encoder.variable(text, draws.get()) if draws and is_saved else None,
             "site": loop.site.index,
@@ -266,7 +271,7 @@ class Capture:
             "work": loop.work,
             "pass_work": loop.pass_work,
             "first_call": loop.first_call,
-            "draws": loop.draws and self._trail(loop.draws, loop.draws.count - repeat_pass),
+            "draws": trail,
             "kept": self._encoder.variable(f"the comprehension on line {loop.site.line}", kept),
         }
 
@@ -333,6 +338,7 @@ class Capture:
         record |= {"workers": self._workers(), "initial": self._baseline.initial}
         record |= {"step": journal.steps, "work": journal.work, "serial": next(journal.serials), "nodes": encoder.nodes}
         record["temporary"] = encoder.variable("a temporary folder", self._tracer.temporary.contents(encoder.problems))
+        record["logs"] = encoder.variable("a log", logs.capture(logs_of(self._tracer.frame.stack(), self._baseline)))
         record["problems"] = list(dict.fromkeys(encoder.problems))
         record["obstacles"] = list(dict.fromkeys(self._tracer.unrepeatable + self._obstacles))
         record["python"], gaps = closures.PYTHON, list[str]()
@@ -368,6 +374,18 @@ class Capture:
                 names[identity] = f"{path}#{repeats[path]}"
         self._marks.shard_names = names
         return {names[key]: (place, tuple(t.shape), sharded.box(t)[0]) for key, (place, t, _) in found.items()}
+
+
+def logs_of(frames: list[Frame], baseline: Baseline) -> set[str]:
+    own = [frame for frame in frames if frame.python and not isinstance(frame, FitFrame)]
+    code: list[tuple[ast.AST, Any]] = [
+        (node, names) for one in own if (names := one.visible()) for node in one.scope.body
+    ]
+    functions = [f for mark in baseline.marks if mark.kind is Kind.CODE for f in kinds.functions_of(mark.get())]
+    appending = [f for f in functions if {"open", "to_csv"} & {*f.__code__.co_names}]
+    return logs.named_by(
+        code + [(source.node, f.__globals__) for f in appending if (source := find_source(f.__code__))]
+    )
 
 
 def _runs_users_code(thread: threading.Thread) -> bool:

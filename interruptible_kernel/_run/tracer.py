@@ -117,7 +117,8 @@ class Tracer(ComprehensionHooks):
             if callee is tempfile.TemporaryDirectory and self.frame.entry:
                 return functools.partial(self.temporary.make, self.frame.entry.serial)
             effects = None if self.frame.quick else self.roles.of_callable(callee)
-            return self._twins.constructor(callee) if effects and (effects.trains or effects.watched) else callee
+            draws = effects and effects.watched and not issubclass(callee, torch.nn.Module)
+            return self._twins.constructor(callee) if effects and (effects.trains or draws) else callee
         if self.frame.quick and not self._is_worth_entering(callee):
             function = callee.__func__ if cls is _METHOD else callee
             if (

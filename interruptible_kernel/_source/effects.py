@@ -31,7 +31,7 @@ _EVALUATION = {"no_grad", "inference_mode", "eval", "set_grad_enabled"}
 _NEEDS_WATCHING = {"next", "iter", "islice", "input", "getpass"}
 
 
-@dataclass
+@dataclass(eq=False)
 class Effects:
     """Of one pass over some code. What happens inside its loops is under `loops`."""
 
@@ -47,7 +47,8 @@ class Effects:
         self.update |= other.update
         self.evaluates |= other.evaluates
         self.watched |= other.watched
-        self.loops += other.loops
+        # Each once: classes that all call `super().__init__()` would otherwise multiply each other's loops.
+        self.loops = list(dict.fromkeys(self.loops + other.loops))
 
     def add_loop(self, body: Effects) -> None:
         self.loops.append(body)
@@ -57,9 +58,11 @@ class Effects:
         self.update |= body.update and not body.trains
 
     def nested(self) -> Iterator[Effects]:
-        for loop in self.loops:
-            yield loop
-            yield from loop.nested()
+        pending, met = list(self.loops), set(self.loops)
+        while pending:
+            yield (loop := pending.pop())
+            pending += [inner for inner in loop.loops if inner not in met]
+            met.update(loop.loops)
 
     @property
     def trains(self) -> bool:

@@ -7,6 +7,7 @@ name of the function that it calls. One that is missed here is still found by a 
 from __future__ import annotations
 
 import ast
+import dataclasses
 import functools
 import re
 import zlib
@@ -21,6 +22,7 @@ _DRAWS = re.compile(
     r"|uniform_?|multinomial|bernoulli_?|poisson|dirichlet|binomial|integers|gauss|set|next"
     r"|make_(blobs|circles|classification|moons|regression)"
 )
+_WRITES = re.compile(r"to_(csv|json|parquet|pickle|feather|hdf)|save(z\w*|txt|_to_disk)?|dump|write\w*")
 _CHANGES = re.compile(r"append|extend|insert|add|update|setdefault|pop|remove|clear|sort|reverse|fit\w*|[a-z]\w*_")
 
 
@@ -30,6 +32,7 @@ class Lineage:
     drawn: frozenset[int] = frozenset()  # those of them that drew, or read what was drawn
     draws: frozenset[tuple[int, int]] = frozenset()  # those that drew, with the number of their cell
     sources: frozenset[str] = frozenset()  # the other variables that the statements in `drawn` read
+    is_in_a_file: bool = False  # the set-up has also written it to one
 
     def __or__(self, other: Lineage) -> Lineage:
         return Lineage(
@@ -60,6 +63,10 @@ def trace(cells: Sequence[str], names_in: Callable[[str], frozenset[str]]) -> di
             if made.draws:
                 sources = frozenset(name for name in statement.reads if name in read and not read[name].draws)
                 made |= Lineage(drawn=frozenset([statement.digest]), sources=sources)
+            if any(map(_WRITES.fullmatch, statement.calls)):
+                found |= {
+                    name: dataclasses.replace(read[name], is_in_a_file=True) for name in statement.reads & read.keys()
+                }
             for changed in [found[name] for name in statement.changes & found.keys()]:
                 found |= _with_a_change(found, changed, statement.digest)
             found |= dict.fromkeys(statement.binds | (statement.changes & found.keys()), made)

@@ -29,7 +29,7 @@ Node = dict[str, Any]
 _PACK_FROM = 64  # items; shorter lists stay in the table
 _IN_THE_BLOB = 1024  # bytes; a smaller array is not worth a tensor
 _READ_AT_ONCE = 2**24  # bytes of inputs that a capture may read while training waits
-_LARGEST_LOG = 2**20  # bytes; of a file from the set-up, which is kept in case the set-up empties it
+LARGEST_LOG = 2**20  # bytes; of a file from the set-up, which is kept in case the set-up empties it
 _WRAP_IT = "Wrap it in a class with state_dict() and load_state_dict()"
 
 
@@ -427,7 +427,7 @@ class Encoder:
         is_writable = is_pythons or getattr(getattr(file, "file", None), "mode", "r") != "r"
         if mark and "#" not in mark.origin and is_writable and isinstance(path, str) and os.path.isfile(path):
             node.update(path=path, size=os.path.getsize(path))
-            if is_pythons and node["size"] <= _LARGEST_LOG:
+            if is_pythons and node["size"] <= LARGEST_LOG:
                 with open(path, "rb") as written:
                     node["written"] = self._child("contents", written.read())
 

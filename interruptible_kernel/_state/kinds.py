@@ -166,7 +166,7 @@ def parts(value: Any, kind: Kind) -> dict[Any, Any]:
         case Kind.MODULE:
             own = vars(value)
             # Weights first: a plain attribute may share their memory, as under spectral_norm.
-            found = {name: part for group in _MODULE_PARTS for name, part in own[group].items()}
+            found = {name: part for group in _MODULE_PARTS for name, part in own.get(group, {}).items()}
             found |= {
                 name: part
                 for name, part in own.items()

@@ -293,7 +293,8 @@ class Marks:
         return {name for f in functions for name in kinds.global_names(f.__code__) if name in self.namespace}
 
     def _note_weights(self, module: torch.nn.Module) -> None:
-        for _, tensor in itertools.chain(module._parameters.items(), module._buffers.items()):
+        groups = (vars(module).get(group, {}) for group in ("_parameters", "_buffers"))  # its __init__ may be running
+        for _, tensor in itertools.chain.from_iterable(group.items() for group in groups):
             if tensor is not None and not kinds.is_lazy(tensor):
                 self.parameter_shapes.add(tuple(tensor.shape))
 

@@ -272,7 +272,7 @@ class Restorer:
             live = self.placer.make(node, saved)
         self._settle(index, live)
         grad = self.resolve(node["grad"], MISSING, f"{path}.grad") if "grad" in node else None
-        self._writes.append(tensors.writer(node, saved, live, grad))
+        self._writes += filter(None, [self.placer.tie(saved, live), tensors.writer(node, saved, live, grad)])
         self._fields(index, node, live, path)
         return live
 

@@ -23,6 +23,8 @@ class TensorPlacer:
         self._claims: dict[int, int] = {}  # live storage to saved storage
         self._homes: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # saved storage to a (saved, live) pair
 
+        self._kept: set[int] = set()  # saved storages whose home is the very tensor that was saved
+
     def protect(self, live: torch.Tensor) -> None:
         self._claims[storage_address(live)] = -1
 
@@ -51,8 +53,16 @@ class TensorPlacer:
                 return False
             self._claims[target] = source
             self._homes.setdefault(source, (saved, live))
+            self._kept |= {source} if is_same_object and self._homes[source][1] is live else set()
         self.devices.setdefault(node.get("device", "cpu"), live.device) if live.dim() else None
         return True
+
+    def tie(self, saved: torch.Tensor, live: torch.Tensor) -> Callable[[], None] | None:
+        """For two tensors that the run has made share memory, as `p.data = first[name]` does."""
+        alias = self._alias(saved) if storage_address(saved) in self._kept and not kinds.is_lazy(live) else None
+        if alias is None or alias.device != live.device or storage_address(alias) == storage_address(live):
+            return None
+        return lambda: setattr(live, "data", alias)
 
     def make(self, node: Node, saved: torch.Tensor) -> torch.Tensor:
         made = self._alias(saved)

@@ -31,7 +31,11 @@ _KEEPS_THE_FILE = {"a", "r+", "r"}
 
 def texts_passed(site: Site, variables: Mapping[str, Any]) -> Iterator[str]:
     """The strings and paths that the statement is about to pass, or has passed, to calls that may write."""
-    for code in _arguments(site):
+    return evaluated(_arguments(site), variables)
+
+
+def evaluated(arguments: Iterable[types.CodeType], variables: Mapping[str, Any]) -> Iterator[str]:
+    for code in arguments:
         try:
             value = eval(code, {}, variables)
         except Exception:  # it uses a name that the statement itself binds
@@ -78,17 +82,17 @@ def _arguments(site: Site) -> list[types.CodeType]:
     calls = [call for call in calls if last_name(call.func) not in _MAKES_A_PATH]
     writing = [call for call in calls if not _IS_HARMLESS.fullmatch(dotted(call.func))]
     arguments = [one for call in writing for one in (*call.args, *(keyword.value for keyword in call.keywords))]
-    return [compile(ast.Expression(one), "<argument>", "eval") for one in arguments if _may_be_a_path(one)]
+    return [compile(ast.Expression(one), "<argument>", "eval") for one in arguments if may_be_a_path(one)]
 
 
-def _may_be_a_path(node: ast.AST) -> bool:
+def may_be_a_path(node: ast.AST) -> bool:
     match node:
         case ast.Constant(value=value):
             return isinstance(value, str)
         case ast.Name():
             return True
         case ast.Attribute(value=owner) | ast.Subscript(value=owner, slice=ast.Constant(value=str())):
-            return _may_be_a_path(owner)
+            return may_be_a_path(owner)
         case ast.JoinedStr():
             return not any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(node))
         case ast.BinOp():
