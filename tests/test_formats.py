@@ -16,7 +16,7 @@ loader = DataLoader(TensorDataset(torch.arange(32.0).view(16, 2)), 4, shuffle=Tr
 """
 # Packed records, and a draw that only a later cell would use.
 SINCE_2 = """
-model.seen = [(np.full(2, n, "int8"), n / 2, None if n % 2 else {"n": torch.tensor([n])}) for n in range(300)]
+model.seen = [(np.full(2, n, "int16"), n / 2, None if n % 2 else {"n": torch.tensor([n])}) for n in range(300)]
 model.register_forward_hook(lambda layer, given, made: layer.seen.append(layer.seen.pop(0)))
 unseen = np.random.permutation(20)
 """

@@ -250,6 +250,35 @@ model = Growing(mlp())""",
         "eager = Eager()",
         "eager",
     ),
+    "a sampler that keeps its place in attributes": Case(
+        "",
+        """class Turns:
+    def __init__(self): self.order, self.at = np.random.permutation(96), 0
+    def __len__(self): return 5
+    def __iter__(self):
+        for _ in range(5):
+            self.at = (self.at + 7) % 80
+            yield self.order[self.at : self.at + 16].tolist()
+loader = DataLoader(train_set, batch_sampler=Turns())""",
+        loop(3),
+        "model",
+    ),
+    "a model that loses a unit each round": Case(
+        "",
+        """def narrower(net):
+    width = net[0].out_features - 1
+    return nn.Sequential(nn.Linear(8, width), nn.ReLU(), nn.Linear(width, 3))
+def shrink(holder):
+    for _ in range(4):
+        holder.net = narrower(holder.net)
+        own = torch.optim.SGD(holder.net.parameters(), 0.1)
+        for x, y in DataLoader(train_set, 32):
+            learn(holder.net, own, x, y)
+holder = nn.Module()
+holder.net = model""",
+        "shrink(holder)",
+        "holder",
+    ),
     "settings read with open": Case(
         "",
         "open('rate', 'w').write('0.5')",

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dis
 import functools
 import gc
 import itertools
@@ -48,7 +49,7 @@ class Trail:
     first: int | None = None
     last: int | None = None
     item: Any = None  # the latest, which stays in memory only
-    is_lossy: bool = False  # drawing again cannot repeat it: records were dropped, or it runs a model
+    is_lossy: bool = False  # drawing again cannot repeat it: its own state has to be saved
 
 
 class Draws:
@@ -83,7 +84,7 @@ class Draws:
         return self._follow(self._following) if self._following else self._watch()
 
     def trail(self, count: int | None = None) -> Trail:
-        if not self._is_calm and self.count and _runs_a_model(self.get(), self._chance):
+        if not self._is_calm and self.count and _cannot_be_repeated(self.get(), self._chance):
             self.is_lossy, self._first = True, None
         if count is not None and count != self.count:
             first = self._first if count else None
@@ -343,15 +344,18 @@ def _is_untouched(item: Any, depth: int = 0) -> bool:
     return kind in (Kind.SCALAR, Kind.VALUE, Kind.ARRAY)
 
 
-def _runs_a_model(iterator: Any, chance: Chance) -> bool:
-    """As a generator of rollouts does. Drawn from again, it would meet other weights."""
-    if not iterators.is_generator(iterator):
-        return type(iterator) in _SEE_THROUGH and any(_runs_a_model(one, chance) for one in iterators.inner(iterator))
-    frame = iterator.gi_frame
-    if frame is None or _is_progress_bar(iterator):
-        return any(_runs_a_model(one, chance) for one in iterators.inner(iterator))
+def _cannot_be_repeated(iterator: Any, chance: Chance) -> bool:
+    """A generator that runs the model, or keeps its place in attributes, would meet other values the second time."""
+    frame = iterator.gi_frame if iterators.is_generator(iterator) else None
+    if frame is None or not is_user_file(frame.f_code.co_filename):
+        is_a_wrapper = frame or type(iterator) in _SEE_THROUGH or loaders.is_loader_iterator(iterator)
+        return bool(is_a_wrapper) and any(_cannot_be_repeated(one, chance) for one in iterators.inner(iterator))
+    if "self" in frame.f_code.co_varnames and any(
+        step.opname == "STORE_ATTR" for step in dis.get_instructions(frame.f_code)
+    ):
+        return True
     used = {name: frame.f_globals[name] for name in kinds.global_names(frame.f_code) & frame.f_globals.keys()}
-    return is_user_file(frame.f_code.co_filename) and chance.reaches_weights(used | iterators.variables(iterator))
+    return chance.reaches_weights(used | iterators.variables(iterator))
 
 
 def _may_be_state(item: Any, is_in_memory: bool, depth: int = 0) -> bool:

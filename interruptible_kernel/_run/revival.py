@@ -9,7 +9,7 @@ import torch
 
 from .._replay import logs
 from .._source.settings import is_computed
-from .._state import kinds, past, randomness
+from .._state import closures, kinds, past, randomness
 from .._state.checksum import checksum
 from .._state.compare import Comparison
 from .._state.encode import Encoder
@@ -62,6 +62,10 @@ class Revival:
                 if trial.merge_settings(graph, node, saved, mark, "", overrides=False):
                     self.edited.add(id(live))
         self.report.refuse_misfits()
+        code = [(node["code"], mark.get()) for _, node, mark in self._from_set_up() if "code" in node]
+        if code and all(saved == closures.digest(kinds.functions_of(live)) for saved, live in code):
+            entries = [entry for frame in self.moment.record["frames"] for entry in frame["entries"]]
+            self.restorer.reshaping = {str(entry["serial"]) for entry in entries if not entry["early"]}
         self.report.reasons += self.moment.record["problems"]
         for name, now in self._machine.items():
             if (before := ({RANKS: 1} | self.moment.record["machine"]).get(name, now)) != now:

@@ -259,7 +259,7 @@ class Capture:
         is_saved = draws and draws.is_lossy and is_in_place and iterators.position(draws.get()) != iterators.FINISHED
         if draws and draws.is_lossy and not is_in_place:
             self._encoder.problems.append(
-                f"`{text}` cannot be put back to just before its latest item. Resume an earlier checkpoint with `--from`"
+                f"`{text}` cannot be put back to before its latest item. Use `--from` with an earlier checkpoint"
             )
         return {
             "iterator": self._encoder.variable(text, draws.get()) if draws and is_saved else None,

@@ -59,6 +59,9 @@ class Restorer:
         self.placer = tensors.TensorPlacer()
         self.keeps_fixtures = False  # small unchanged data stays as it is when the data round it is other data
         self.pending: set[str] = set()  # the statements yet to run again, whose objects need not be made here
+        self.reshaping: set[str] = (
+            set()
+        )  # unedited statements from after training began, which may have pruned or grown
         self.strict = False  # an object in the same place has to fit, even if it has another origin
         self.is_resuming = False  # as opposed to loading, which calls no constructor
         self.has_caught_up = False  # the iterators have been drawn from, and can be checked
@@ -267,7 +270,7 @@ class Restorer:
         saved, is_original = self.graph.tensor(node), self._is_original(node, live) is not None
         if index not in self._paired and not self.placer.adopt(node, saved, live, is_same_object=is_original):
             is_weights = "parameter" in node or "requires_grad" in node
-            if is_original and is_weights and isinstance(live, torch.Tensor):
+            if is_original and is_weights and isinstance(live, torch.Tensor) and not self._may_differ(live):
                 self.report.misfit_tensor(path, saved, live)
             live = self.placer.make(node, saved)
         self._settle(index, live)
@@ -568,7 +571,8 @@ class Restorer:
             self.report.misfits.append(f"`{path}` have other shapes than they had")
 
     def _module(self, index: int, node: Node, live: Any, path: str) -> Any:
-        if isinstance(live, torch.nn.Module) and (self._is_original(node, live) or self._is_alike(node, live)):
+        has_to_fit = self._is_original(node, live) and not self._may_differ(live)
+        if isinstance(live, torch.nn.Module) and (has_to_fit or self._is_alike(node, live)):
             self.report.check_module(self.graph, node, live, path, strict=self.strict)
         else:
             live, present = self._blank(node), live
@@ -580,6 +584,11 @@ class Restorer:
             extra = self.resolve(node["extra"], MISSING, path)
             self._writes.append(lambda: live.set_extra_state(extra))
         return live
+
+    def _may_differ(self, live: object) -> bool:
+        """Its statement ran again without the ones before it, so another shape is no sign of an edit."""
+        mark = self._marks.of(live)
+        return mark is not None and not mark.editable and maker(mark.origin) in self.reshaping
 
     def _is_alike(self, node: Node, live: torch.nn.Module) -> bool:
         """For a module that is merely in the same place: the run may have replaced it with another."""
