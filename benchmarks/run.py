@@ -94,7 +94,7 @@ def checkpoints(kernel):
 
 
 def dataset(kernel):
-    """What proving a large input unchanged costs, in a run that is long enough for two periodic checkpoints."""
+    """What proving a large input unchanged costs: once for a run, and at each periodic checkpoint."""
     kernel.must("make_model(700, 128)\nsmall, large = (TensorDataset(torch.ones(rows, 64)) for rows in (2**12, 2**23))")
     cell = "for step in range({}):\n    model({}[step % 32 * 128 :][0][:128]).sum().backward(); opt.zero_grad()"
 
@@ -105,9 +105,6 @@ def dataset(kernel):
 
     times = in_turn(5, ours=lambda: whole_cell("large", 2), small=lambda: whole_cell("small", 2))
     show("Start and end of a run with a 2 GB dataset", times)
-    count = int(125 * 500 / whole_cell("small", 500))
-    long = in_turn(1, ours=lambda: whole_cell("large", count), small=lambda: whole_cell("small", count))
-    show("A run of two minutes with it", long, unit=1, name="s")
     stalls = {}
     for name in ("small", "large"):
         step = "; os.bench['ends'].append(time.perf_counter())"

@@ -468,6 +468,14 @@ for t in range(12):
     assert "`ahead` had a graph" in lab.reasons[0]
 
 
+def test_a_periodic_checkpoint_waits_for_the_backward_pass(tmp_path):
+    case = EXACT["losses listed for one backward pass"]
+    lab = Lab(tmp_path, SETUP + case.setup)
+    lab.plan = {tick: lambda: lab.session.saver.wait() for tick in range(20)}
+    lab.train(case.cell, every=Every(5, None), keep=9)
+    assert sorted(ik.load(path)["step"] for path in tmp_path.rglob("step-*.pt")) == [8, 12, 16, 18]
+
+
 def test_a_finished_fit_of_an_estimator_comes_back_whole(tmp_path):
     setup = "from sklearn.ensemble import RandomForestClassifier\nforest = RandomForestClassifier(3)"
     case = Case("", setup, "forest.fit(X.numpy(), Y.numpy())", "forest.predict_proba(X.numpy())")

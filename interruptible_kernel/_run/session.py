@@ -84,6 +84,7 @@ class Session(Control):
         self._fresh_error: BaseException | None = None  # the failed fetch at which that checkpoint was taken
         self._unreadable: set[str] = set()
         self._graphs = PendingGraphs()
+        self._holds_graphs = self.team.size > 1  # most runs never do, and their periodic checkpoints need not look
         self.began = time.time()  # of the first of the runs that this one continues
         self.baseline: Baseline
         self.draws: SetUpDraws
@@ -308,9 +309,8 @@ class Session(Control):
 
     def _awaits_a_backward_pass(self, loop: Loop) -> bool:
         tracer = self.tracer
-        if tracer.roles.is_guessing or not (
-            self.wanted or self.saves_asked() or self.saver.is_due(self.step) or self.team.size > 1
-        ):
+        is_due = self._holds_graphs and self.saver.is_due(self.step)
+        if tracer.roles.is_guessing or not (self.wanted or self.saves_asked() or is_due or self.team.size > 1):
             return False
 
         def reachable() -> Iterator[Any]:
@@ -349,9 +349,21 @@ class Session(Control):
         started, staging, is_copied = time.monotonic(), self.saver.staging, not self.ending.holds_the_staging()
         if is_copied:
             staging.start_copying()
-        self.try_to_save(lambda: self.saver.save(self.snapshot(defers=self.team.size == 1), in_background=is_copied))
+        is_put_off = False
+
+        def save() -> None:
+            nonlocal is_put_off
+            snapshot = self.snapshot(defers=self.team.size == 1)
+            is_put_off = not self._holds_graphs and any("graph" in node for node in snapshot.record["nodes"])
+            if not is_put_off:
+                self.saver.save(snapshot, in_background=is_copied)
+
+        self.try_to_save(save)
         staging.forget_head_start()
-        self.saver.schedule(self.step, time.monotonic() - started)
+        if is_put_off:
+            self._holds_graphs = self.attention = True
+        else:
+            self.saver.schedule(self.step, time.monotonic() - started)
 
     def try_to_save(self, action: Callable[[], None]) -> None:
         try:

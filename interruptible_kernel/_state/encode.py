@@ -331,15 +331,20 @@ class Encoder:
 
     def _note_changes(self, node: Node, parts: dict[Any, Any], mark: Mark) -> None:
         """Say what the run has changed, so that a resume can tell the user's edits from it."""
-        was = {
-            name: old for name, old in mark.settings.items() if not same(setting(parts.get(name, NOT_A_SETTING)), old)
-        }
-        others = mark.others or ()
-        cleared = [name for name in others if name in parts and setting(parts[name]) is not NOT_A_SETTING]
-        gone = [name for name in (*was, *others) if name not in parts and not name.startswith("<")]
-        new = [] if mark.others is None else [n for n in parts if n not in others and n not in mark.settings]
-        changes = {"was": was, "cleared": cleared, "gone": gone, "new": [n for n in new if type(n) is str]}
-        node |= {key: change for key, change in (changes | {"first_hooks": mark.hooks}).items() if change}
+        first, others = mark.settings, mark.others or frozenset()
+        moved = [name for name, old in first.items() if parts.get(name, NOT_A_SETTING) is not old]
+        if was := {
+            name: first[name] for name in moved if not same(setting(parts.get(name, NOT_A_SETTING)), first[name])
+        }:
+            node["was"] = was
+        if cleared := [name for name in others if type(parts.get(name, node)) in SCALARS]:
+            node["cleared"] = cleared
+        if gone := [name for name in (*was, *others) if name not in parts and not name.startswith("<")]:
+            node["gone"] = gone
+        if mark.others is not None and len(parts) + len(gone) != len(first) + len(others):
+            node["new"] = [name for name in parts if type(name) is str and name not in others and name not in first]
+        if mark.hooks:
+            node["first_hooks"] = mark.hooks
 
     def _module(self, node: Node, module: torch.nn.Module, mark: Mark | None) -> None:
         self._object(node, module, mark)
