@@ -469,11 +469,11 @@ for t in range(12):
 
 
 def test_a_periodic_checkpoint_waits_for_the_backward_pass(tmp_path):
-    case = EXACT["losses listed for one backward pass"]
+    case = EXACT["a rollout kept in an object"]
     lab = Lab(tmp_path, SETUP + case.setup)
     lab.plan = {tick: lambda: lab.session.saver.wait() for tick in range(20)}
     lab.train(case.cell, every=Every(5, None), keep=9)
-    assert sorted(ik.load(path)["step"] for path in tmp_path.rglob("step-*.pt")) == [8, 12, 16, 18]
+    assert sorted(ik.load(path)["step"] for path in tmp_path.rglob("step-*.pt")) == [6, 12, 15]
 
 
 def test_a_finished_fit_of_an_estimator_comes_back_whole(tmp_path):
