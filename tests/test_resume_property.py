@@ -38,7 +38,7 @@ IN_A_STEP = [
 BETWEEN = [
     *IN_A_STEP[:3],
     "size = 11 + (size + 3) % 5",
-    "opt = torch.optim.Adam(model.parameters(), 0.01 + total / 1000)",
+    "opt = torch.optim.Adam(model.parameters(), 0.01 + abs(total) / 1000)",
     "loader = DataLoader(val_set, size, shuffle=True)",
     "stream = forever()",
     "model = mlp(4)\nopt = torch.optim.SGD(model.parameters(), 0.1)",

@@ -279,6 +279,16 @@ holder.net = model""",
         "shrink(holder)",
         "holder",
     ),
+    "a stream that a function reads, and the cell replaces afterwards": Case(
+        "",
+        """def forever():
+    while True: yield from loader
+def fit():
+    for _ in range(12): learn(model, opt, *next(stream))
+stream = forever()""",
+        "fit()\nstream = forever()",
+        "model",
+    ),
     "settings read with open": Case(
         "",
         "open('rate', 'w').write('0.5')",

@@ -34,7 +34,7 @@ class Baseline:
         namespace = marks.namespace
         self.bound = frozenset(name for site in cell.sites for name in site.all_binds if "." not in name)
         self.names = self.bound | names_read([cell.module])
-        own = _bound_before_read(cell)
+        own = _bound_before_read(cell, marks)
         for name, (first, left) in earlier.replaced.items() if earlier else ():
             if id(namespace.get(name)) == left:
                 namespace[name] = first
@@ -89,11 +89,16 @@ class Baseline:
         return Leftovers(self.marks, self.initial, left, replaced, trails)
 
 
-def _bound_before_read(cell: Scope) -> set[str]:
+def _bound_before_read(cell: Scope, marks: Marks) -> set[str]:
     own: set[str] = set()
     read: set[str] = set()
     for site in cell.sites:
-        read |= site.reads
+        # A function of the set-up may read a variable that the cell assigns only further down.
+        pending = list(site.reads - read)
+        while pending:
+            read.add(name := pending.pop())
+            value = marks.namespace.get(name) if name not in own else None
+            pending += marks.globals_of(value if kinds.kind_of(value) is Kind.CODE else type(value)) - read
         targets = site.binds
         if isinstance(site.node, ast.For):
             targets = frozenset(part.id for part in ast.walk(site.node.target) if isinstance(part, ast.Name))
