@@ -240,7 +240,8 @@ model = Growing(mlp())""",
     ),
     "a module that trains in its constructor": Case(
         "",
-        """class Eager(nn.Module):
+        """torch.compile(nn.ReLU(), backend="eager")(X)  # from here on, Module.__init__ has another name
+class Eager(nn.Module):
     def __init__(self):
         super().__init__()
         self.net = mlp()

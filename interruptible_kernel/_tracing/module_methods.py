@@ -24,6 +24,8 @@ class ModuleMethods:
         self._modules: list[tuple[torch.nn.Module, list[Any]]] = []
 
     def watch(self, module: torch.nn.Module) -> None:
+        if "_modules" not in vars(module):
+            return  # this is its `__init__`, which torch.compile replaces with a function of another name
         if sys.getprofile() not in (None, self._on_call) or kinds.kind_of(module) is kinds.Kind.WRAPPER:
             self._on_work()  # it cannot be watched, and running it again would be the worse mistake
             return
