@@ -111,7 +111,7 @@ def dataset(kernel):
         kernel.must(f"%%train --background --every 1000h\n{cell.format(10**9, name)}{step}")
         kernel.until(lambda: kernel.value("ik.get().step > 50"))
         stalls |= in_turn(5, **{"ours" if name == "large" else name: lambda: kernel.value("periodic_stall()")})
-        proving = kernel.value("ik.get()._control.saver._proving")
+        proving = kernel.value("ik.get()._runner.saver.schedule.background_cost")
         kernel.must("%train stop")
     show("Stall per periodic checkpoint with it", stalls)
     print(f"    reading it, in the background: {proving * 1e3:,.0f} ms")
@@ -180,11 +180,11 @@ def latency(kernel):
 
 def loading(kernel):
     def after_start(code):
-        script = (
+        plan = (
             "import IPython, time, sys; shell = IPython.InteractiveShell.instance(); began = "
             f"time.perf_counter(); {code}; assert 'torch' not in sys.modules; print(time.perf_counter() - began)"
         )
-        return lambda: float(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout)
+        return lambda: float(subprocess.run([sys.executable, "-c", plan], capture_output=True, check=True).stdout)
 
     show(
         "%load_ext",

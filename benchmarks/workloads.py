@@ -119,19 +119,19 @@ def large_step():
 
 
 def flat_state():
-    moments = {f"{n}.{key}": value for n, state in enumerate(large_opt.state.values()) for key, value in state.items()}
-    return dict(large.state_dict()) | moments
+    states = {f"{n}.{key}": value for n, state in enumerate(large_opt.state.values()) for key, value in state.items()}
+    return dict(large.state_dict()) | states
 
 
 def _periodic_checkpoint():
     """The ends of the steps from just before a periodic checkpoint until it is on disk."""
-    session, ends = ik.get()._control, os.bench["ends"]
+    session, ends = ik.get()._runner, os.bench["ends"]
     session.resume()
     session.saver.wait()
     time.sleep(0.1)
-    before, first = session.checkpoint, len(ends) - 1
-    session.saver.due_time, session.attention = 0, True
-    while session.checkpoint is before:
+    before, first = session.control.checkpoint, len(ends) - 1
+    session.saver.schedule.due_time, session.control.attention = 0, True
+    while session.control.checkpoint is before:
         time.sleep(0.02)
     return [after - earlier for earlier, after in itertools.pairwise(ends[first:])]
 
@@ -147,14 +147,14 @@ def step_time(during_a_write):
         return sum(gaps) / len(gaps)
     ends = os.bench["ends"]
     ik.get().resume()
-    ik.get()._control.saver.wait()
+    ik.get()._runner.saver.wait()
     time.sleep(0.4)
     return (ends[-1] - ends[-21]) / 20
 
 
 def pause_time():
     ik.get().resume()
-    ik.get()._control.saver.wait()
+    ik.get()._runner.saver.wait()
     os.sync()  # as for the peers: the disk has finished with the files that were deleted
     time.sleep(0.1)
     ik.get().pause()
@@ -217,7 +217,7 @@ DURABLE = {"torch.save with fsync": _save_and_sync, "raw direct write": _raw_wri
 
 def peer(name):
     ik.get().pause()
-    ik.get()._control.saver.wait()
+    ik.get()._runner.saver.wait()
     os.makedirs("peer", exist_ok=True)
     state, _ = flat_state(), _buffer()
     began = time.perf_counter()

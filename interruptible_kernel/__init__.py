@@ -4,15 +4,15 @@ import os as _os
 import pathlib as _pathlib
 import typing as _typing
 
+from ._control.runs import get, log
 from ._errors import TrainingError
-from ._run.registry import get, log
 
 __all__ = ["TrainingError", "get", "load", "log"]
 
 
 def load(path: str | _os.PathLike[str]) -> dict[str, _typing.Any]:
     """A checkpoint's contents, verified and decoded: `format`, `step`, `finished`, `objects` and `variables`."""
-    from ._run.checkpoint import Checkpoint
+    from ._checkpoint.reading import Checkpoint
 
     return Checkpoint.read(_pathlib.Path(path).expanduser()).decoded()
 

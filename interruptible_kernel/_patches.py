@@ -1,32 +1,67 @@
-"""Changes to other people's objects that undo themselves, unless someone has changed the same thing since."""
+"""The one way in which this package changes other people's objects. `docs/architecture.md` lists every use.
+
+Each function patches at once, and returns a context manager that undoes the patch. A process of our own, which ends
+with the run, just drops it. A patch is undone only if it is still in place: whoever came later keeps theirs.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+import signal
+from collections.abc import Callable, Mapping, MutableMapping
+from types import FrameType
+
+Handler = Callable[[int, FrameType | None], object] | int | None
 
 
-@contextlib.contextmanager
-def replace_attribute(owner: Any, name: str, value: object) -> Iterator[None]:
+def replace_attribute(owner: object, name: str, value: object) -> contextlib.ExitStack:
     was_own, previous = name in vars(owner), vars(owner).get(name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
+
+    def undo() -> None:
         if vars(owner).get(name) is value:
             setattr(owner, name, previous) if was_own else delattr(owner, name)
 
+    setattr(owner, name, value)
+    return _undone_by(undo)
 
-@contextlib.contextmanager
-def override(instance: Any, members: dict[str, object]) -> Iterator[None]:
+
+def replace_item(table: MutableMapping[str, object], name: str, value: object) -> contextlib.ExitStack:
+    was_there, previous = name in table, table.get(name)
+
+    def undo() -> None:
+        if table.get(name) is value:
+            table.update({name: previous}) if was_there else table.pop(name)
+
+    table[name] = value
+    return _undone_by(undo)
+
+
+def replace_handler(number: int, handler: Handler) -> contextlib.ExitStack:
+    """Main thread only."""
+    previous = signal.signal(number, handler)
+
+    def undo() -> None:
+        if signal.getsignal(number) is handler:
+            signal.signal(number, previous)
+
+    return _undone_by(undo)
+
+
+def override(instance: object, members: Mapping[str, object]) -> contextlib.ExitStack:
     """Give one object a subclass with these members, so that everyone who already holds it is affected."""
-    original: Any = type(instance)
-    instance.__class__ = subclass = type(original)(
-        original.__name__, (original,), {"__module__": original.__module__, **members}
-    )
-    try:
-        yield
-    finally:
+    original = type(instance)
+    metaclass: type[type] = type(original)
+    subclass = metaclass(original.__name__, (original,), {"__module__": original.__module__, **members})
+
+    def undo() -> None:
         if type(instance) is subclass:
             instance.__class__ = original
+
+    instance.__class__ = subclass
+    return _undone_by(undo)
+
+
+def _undone_by(undo: Callable[[], None]) -> contextlib.ExitStack:
+    stack = contextlib.ExitStack()
+    stack.callback(undo)
+    return stack

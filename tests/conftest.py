@@ -46,6 +46,13 @@ def kernel(_kernels, tmp_path, request):
             _kernels.append(shared)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "kernel" in item.fixturenames:
+            item.add_marker("kernel")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield

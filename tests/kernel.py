@@ -26,6 +26,11 @@ def tick():
     time.sleep(0.25 if os.path.exists("slow") else 0.005)
     while os.path.exists("gate"):
         time.sleep(0.005)
+def until_recorded(text):
+    # Until the crash record shows the line that holds this text.
+    import pathlib
+    while not any(text in path.read_text() for path in pathlib.Path().glob("*/*/*/.live/now.json")):
+        time.sleep(0.02)
 """
 SETUP = """
 model = mlp()
@@ -247,7 +252,7 @@ class Kernel:
         self.must("%unload_ext interruptible_kernel")
         self.must("%reset -f\n__spec__ = None")
         self.must(
-            "from interruptible_kernel._run import registry as _r; _r._runs.clear(); "
+            "from interruptible_kernel._control import runs as _r; _r._runs.clear(); "
             "get_ipython().config.pop('TrainMagics', None)"
         )
         for cell in (f"import os; os.chdir({str(folder)!r})", PRELUDE, TICK, SETUP, "%load_ext interruptible_kernel"):

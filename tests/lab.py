@@ -1,6 +1,7 @@
 """A notebook without a kernel, for testing the run's logic: real threads, files and workers, and exact stop points."""
 
 import ast
+import contextlib
 import itertools
 import linecache
 import os
@@ -10,12 +11,12 @@ import types
 from dataclasses import dataclass
 from pathlib import Path
 
-from interruptible_kernel._frameworks.protocol import adapting
-from interruptible_kernel._run import registry
-from interruptible_kernel._run.cell import Cell, Host
-from interruptible_kernel._run.options import Options
-from interruptible_kernel._run.registry import Run
-from interruptible_kernel._run.session import Session
+from interruptible_kernel._control import runs
+from interruptible_kernel._control.cell import Cell
+from interruptible_kernel._control.options import Options
+from interruptible_kernel._control.runs import Run
+from interruptible_kernel._frameworks.adapters import adapting
+from interruptible_kernel._session.session import Session
 
 HERE = Path(__file__).parent
 PRELUDE = (HERE / "prelude.py").read_text()
@@ -81,31 +82,31 @@ class Lab:
 
     def start(self, text, **options):
         options = Options(**{"name": "job", "folder": self.folder / "train_runs", **options})
-        earlier = self.session and self.session.leftovers
+        earlier = self.session and self.session.control.previous_run
         cell = Cell(ast.parse(text), self._register(text))
-        self.session = Session(cell, options, Host(self.namespace, list(self.history), adapting=adapting), earlier)
+        self.session = Session(cell, options, _Host(self.namespace, list(self.history)), adapting, earlier)
         self.notices = []
-        self.session.on_notice = lambda notice: self.notices.append(notice.text)
+        self.session.control.on_notice = lambda notice: self.notices.append(notice.text)
         self.session.start()
         return self.session
 
     def train(self, text, stop_at=None, **options):
         """Run the cell to its end, or until the stop asked for at that tick."""
         if stop_at:
-            self.plan[self.ticks + stop_at] = lambda: registry.current.session.stop()
+            self.plan[self.ticks + stop_at] = lambda: runs.current.session.stop()
         self.start(text, **options)
         return self.wait()
 
     def wait(self):
-        session = self.session
-        assert session.wait_for(lambda: session.state != "running", 120)
-        if session.state != "paused":
-            session.thread.join()
-        self.summary = session.summary
-        assert not session.save_error, session.save_error
-        if session.error:
-            raise session.error
-        return session
+        control = self.session.control
+        assert control.wait_for(lambda: control.state != "running", 120)
+        if control.state != "paused":
+            self.session.thread.join()
+        self.summary = control.summary
+        assert not control.save_error, control.save_error
+        if control.error:
+            raise control.error
+        return self.session
 
     @property
     def verdict(self):
@@ -123,6 +124,18 @@ class Lab:
         name = f"<cell-{next(_numbers)}>"
         linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
         return name
+
+
+@dataclass
+class _Host:
+    namespace: dict
+    history: list
+
+    def in_training_thread(self):
+        return contextlib.nullcontext()
+
+    def ask(self, question):
+        return question()
 
 
 class _Tick:
@@ -151,3 +164,8 @@ def resumed(case, folder, stops, seed=0):
         lab.train(case.cell, stop_at=stop_at, resume=True)
         ticks += lab.ticks
     return lab, ticks
+
+
+def assert_exact(lab):
+    assert (lab.verdict, lab.reasons) == ("exact", [])
+    assert "approximate" not in lab.said

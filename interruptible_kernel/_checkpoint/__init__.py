@@ -1,1 +1,1 @@
-"""What a checkpoint holds."""
+"""What a checkpoint holds, and how it is captured, written and read."""

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
-from .._state.views import Attributes
+from .._state.objects.views import Attributes
+from .protocol import Replacement, View
 
 NEEDS = "Accelerator.accumulate"
 
 
-def views(module: Any) -> dict[type, Callable[[Any], dict[str, Any]]]:
+def views(module: ModuleType) -> dict[type, View]:
     return {module.Accelerator: lambda accelerator: Attributes(accelerator, "step scaler sync_gradients").parts()}
 
 
-def patches(module: Any) -> dict[tuple[type, str], Callable[..., Any]]:
+def patches(module: ModuleType) -> dict[tuple[type, str], Replacement]:
     return {}

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from .._patches import replace_attribute
-from .._state.views import Attributes
-from .protocol import StartFit
+from .._state.objects.views import Attributes
+from .protocol import Replacement, StartFit, View
 
 NEEDS = "Learner._do_fit Learner._do_epoch Learner._with_events Learner.all_batches CancelEpochException"
 
 
-def views(module: Any) -> dict[type, Callable[[Any], dict[str, Any]]]:
+def views(module: ModuleType) -> dict[type, View]:
     return {module.Learner: lambda learn: Attributes(learn, "model recorder").parts()}
 
 
-def patches(module: Any) -> dict[tuple[type, str], Callable[..., Any]]:
-    def fit(start: StartFit, original: Callable[..., Any], learn: Any, *arguments: Any, **keywords: Any) -> Any:
+def patches(module: ModuleType) -> dict[tuple[type, str], Replacement]:
+    def fit(
+        start: StartFit, original: Callable[..., object], learn: Any, *arguments: object, **keywords: object
+    ) -> object:
         def state() -> dict[str, Any]:
             callbacks = [callback for callback in learn.cbs if "Progress" not in type(callback).__name__]
             counters = Attributes(learn, "train_iter pct_train smooth_loss final_record")

@@ -5,17 +5,18 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 from .._patches import replace_attribute
-from .._state.views import Attributes
-from .protocol import StartFit
+from .._state.objects.views import Attributes
+from .protocol import Replacement, StartFit, View
 
 NEEDS = "TorchEpochIterator.__next__ callbacks_module.History"
 
 
-def views(module: Any) -> dict[type, Callable[[Any], dict[str, Any]]]:
-    def model_state(model: Any) -> dict[str, Any]:
+def views(module: ModuleType) -> dict[type, View]:
+    def model_state(model: Any) -> dict[str, object]:
         optimizer = getattr(model, "optimizer", None)
         state = {"<weights>": [variable.value for variable in model.variables]}
         return state | (
@@ -30,10 +31,12 @@ def views(module: Any) -> dict[type, Callable[[Any], dict[str, Any]]]:
     }
 
 
-def patches(module: Any) -> dict[tuple[type, str], Callable[..., Any]]:
+def patches(module: ModuleType) -> dict[tuple[type, str], Replacement]:
     keras, iterators = sys.modules["keras"], module.TorchEpochIterator
 
-    def fit(start: StartFit, original: Callable[..., Any], model: Any, *arguments: Any, **keywords: Any) -> Any:
+    def fit(
+        start: StartFit, original: Callable[..., object], model: Any, *arguments: object, **keywords: object
+    ) -> object:
         call = inspect.signature(original).bind(model, *arguments, **keywords)
         call.apply_defaults()
         given, iterate = call.arguments, iterators.__iter__
@@ -47,16 +50,18 @@ def patches(module: Any) -> dict[tuple[type, str], Callable[..., Any]]:
             seeds = sys.modules["keras.src.random.seed_generator"].global_seed_generator().state.value
             return {"model": model, "callbacks": list(callbacks), "metrics": metrics, "seeds": seeds}
 
-        class Report(keras.callbacks.Callback):  # type: ignore[misc,name-defined]
+        class MetricsCallback(keras.callbacks.Callback):  # type: ignore[misc,name-defined]
+            """Marks the start of each epoch, and reports the validation metrics."""
+
             is_next = False
 
-            def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+            def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
                 self.is_next = True
 
             def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
                 run.log({name: value for name, value in (logs or {}).items() if name.startswith("val_")})
 
-        def steps(batches: Any) -> Iterator[Any]:
+        def steps(batches: Any) -> Iterator[object]:
             if run.is_resuming:
                 batches.data_adapter._epoch = run.note["shuffle"]
                 for callback, had_begun in zip(callbacks, run.note["monitors"], strict=False):
@@ -77,16 +82,16 @@ def patches(module: Any) -> dict[tuple[type, str], Callable[..., Any]]:
                     if sys.exception() is None or model.stop_training:
                         run.step_done(**model.get_metrics_result(), lr=model.optimizer.learning_rate)
 
-        def training_or_not(batches: Any) -> Iterator[Any]:
-            is_training, report.is_next = report.is_next, False
+        def training_or_not(batches: object) -> Iterator[object]:
+            is_training, ours.is_next = ours.is_next, False
             return steps(batches) if is_training else iterate(batches)
 
         def body() -> Any:
             run.expect(given["epochs"] - given["initial_epoch"])
-            given.update(initial_epoch=given["initial_epoch"] + run.epoch, callbacks=[*callbacks, report])
+            given.update(initial_epoch=given["initial_epoch"] + run.epoch, callbacks=[*callbacks, ours])
             results = keras.Model._get_metrics_result_or_logs
 
-            def results_or_logs(one: Any, logs: Any) -> Any:
+            def results_or_logs(one: Any, logs: object) -> object:
                 return results(one, logs or one.get_metrics_result())  # no logs, if resumed after an epoch's last step
 
             with (
@@ -95,7 +100,7 @@ def patches(module: Any) -> dict[tuple[type, str], Callable[..., Any]]:
             ):
                 return original(*call.args, **call.kwargs)
 
-        run, report = start(state), Report()
+        run, ours = start(state), MetricsCallback()
         return run.run(body)
 
     return {(keras.Model, "fit"): fit}

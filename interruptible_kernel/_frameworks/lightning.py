@@ -1,7 +1,7 @@
 """Lightning, under either import name.
 
 `on_train_batch_end` comes before the counters, schedulers and validation of its step. So the safe point is the start
-of the next `advance`, and a callback gives only the figures.
+of the next `advance`, and a callback gives only the metrics.
 """
 
 from __future__ import annotations
@@ -9,14 +9,15 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from .._patches import replace_attribute
-from .._run.fits import Fit
-from .._state.views import Attributes
-from .protocol import StartFit
+from .._state.objects.views import Attributes
+from .fit import Fit
+from .protocol import Replacement, StartFit, View
 
 NEEDS = "Trainer.fit Callback loops.fetchers._PrefetchDataFetcher loops.training_epoch_loop._TrainingEpochLoop.advance"
 
@@ -30,14 +31,16 @@ _PROGRESS = "fit_loop.epoch_progress " + " ".join(
 )
 
 
-def views(module: Any) -> dict[type, Callable[[Any], dict[str, Any]]]:
+def views(module: ModuleType) -> dict[type, View]:
     return {
         module.Trainer: lambda trainer: Attributes(trainer, f"{_PROGRESS} _logger_connector._callback_metrics").parts()
     }
 
 
-def patches(module: Any) -> dict[tuple[type, str], Callable[..., Any]]:
-    def fit(start: StartFit, original: Callable[..., Any], trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+def patches(module: ModuleType) -> dict[tuple[type, str], Replacement]:
+    def fit(
+        start: StartFit, original: Callable[..., object], trainer: Any, *arguments: object, **keywords: object
+    ) -> object:
         driver = _Driver(module, trainer, {"arguments": [*arguments, *keywords.values()]}, start)
 
         def body() -> Any:
@@ -56,7 +59,9 @@ def patches(module: Any) -> dict[tuple[type, str], Callable[..., Any]]:
 
 
 class _Driver:
-    def __init__(self, module: Any, trainer: Any, given: dict[str, Any], start: StartFit) -> None:
+    """Reports one `Trainer.fit` to the run."""
+
+    def __init__(self, module: ModuleType, trainer: Any, given: dict[str, Any], start: StartFit) -> None:
         self._module, self._trainer, self._given = module, trainer, given
         self._loop = trainer.fit_loop.epoch_loop
         self._sums = _EpochSums(self._loop)
@@ -99,37 +104,41 @@ class _Driver:
     def _callback(self) -> Any:
         driver, run = self, self.run
 
-        class Report(self._module.Callback):  # type: ignore[misc,name-defined]
-            def on_train_start(self, trainer: Any, model: Any) -> None:
+        class MetricsCallback(self._module.Callback):  # type: ignore[misc,name-defined]
+            """Reports the loss and the validation metrics, and sets the epoch on a resume."""
+
+            def on_train_start(self, trainer: Any, model: object) -> None:
                 first = run.note.setdefault("first", trainer.current_epoch)
                 run.expect((trainer.max_epochs or 0) - first)
                 if run.is_resuming:
                     progress = trainer.fit_loop.epoch_progress.current
                     progress.ready = progress.started = progress.processed = progress.completed = first + run.epoch
 
-            def on_train_batch_end(self, trainer: Any, model: Any, outputs: Any, batch: Any, index: int) -> None:
+            def on_train_batch_end(
+                self, trainer: Any, model: object, outputs: object, batch: object, index: int
+            ) -> None:
                 loss = outputs.get("loss") if isinstance(outputs, dict) else outputs
                 driver._loss = loss.detach() * trainer.accumulate_grad_batches if torch.is_tensor(loss) else None
 
-            def on_validation_end(self, trainer: Any, model: Any) -> None:
+            def on_validation_end(self, trainer: Any, model: object) -> None:
                 if not trainer.sanity_checking:
                     run.log({name: value for name, value in trainer.callback_metrics.items() if "val" in name})
 
-        return Report()
+        return MetricsCallback()
 
     def _is_training(self, fetcher: Any) -> bool:
         return fetcher is self._trainer.fit_loop._data_fetcher
 
-    def _start_epoch(self, fetcher: Any) -> Any:
+    def _start_epoch(self, fetcher: object) -> object:
         if self._is_training(fetcher) and not self.run.is_resuming:
             self._open(fetcher)
             return fetcher
         return self._iterate(fetcher)
 
-    def _open(self, fetcher: Any) -> None:
+    def _open(self, fetcher: object) -> None:
         self._feed = self.run.feed(lambda: (self._iterate(fetcher), _Batches(self._next, fetcher))[1], None)
 
-    def _draw(self, fetcher: Any) -> Any:
+    def _draw(self, fetcher: Any) -> object:
         return next(self._feed) if self._is_training(fetcher) and self._feed else self._next(fetcher)
 
     def _step(self, fetcher: Any) -> None:
@@ -153,7 +162,9 @@ class _Driver:
 
 
 class _Batches:
-    def __init__(self, draw: Callable[[Any], Any], fetcher: Any) -> None:
+    """Draws from a fetcher by its original `__next__`."""
+
+    def __init__(self, draw: Callable[[Any], Any], fetcher: object) -> None:
         self._draw, self._fetcher = draw, fetcher
 
     def __iter__(self) -> _Batches:

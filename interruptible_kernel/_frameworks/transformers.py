@@ -10,11 +10,12 @@ import dataclasses
 import os
 import tempfile
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from .._patches import replace_attribute
-from .._state.views import Attributes
-from .protocol import StartFit
+from .._state.objects.views import Attributes
+from .protocol import Replacement, StartFit, View
 
 NEEDS = "Trainer.get_batch_samples Trainer.training_step Trainer._load_rng_state Trainer._load_from_checkpoint"
 
@@ -23,16 +24,18 @@ _PROGRESS = """global_step epoch log_history best_metric best_global_step best_m
 _OWN_LOADING = ("from_checkpoint", "optimizer_and_scheduler", "rng_state", "scaler", "callback_state")
 
 
-def views(module: Any) -> dict[type, Callable[[Any], dict[str, Any]]]:
+def views(module: ModuleType) -> dict[type, View]:
     names = "model train_dataset " + " ".join(f"state.{name}" for name in _PROGRESS.split())
     return {module.Trainer: lambda trainer: Attributes(trainer, names).parts()}
 
 
-def patches(module: Any) -> dict[tuple[type, str], Callable[..., Any]]:
-    def train(start: StartFit, original: Callable[..., Any], trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+def patches(module: ModuleType) -> dict[tuple[type, str], Replacement]:
+    def train(
+        start: StartFit, original: Callable[..., object], trainer: Any, *arguments: object, **keywords: object
+    ) -> Any:
         def state() -> dict[str, Any]:
             callbacks = [
-                c for c in trainer.callback_handler.callbacks if "Progress" not in type(c).__name__ and c is not report
+                c for c in trainer.callback_handler.callbacks if "Progress" not in type(c).__name__ and c is not ours
             ]
             counters = (
                 "_tr_loss _initial_global_step _total_loss_scalar _globalstep_last_logged current_flos "
@@ -46,9 +49,11 @@ def patches(module: Any) -> dict[tuple[type, str], Callable[..., Any]]:
         epoch: dict[str, Any] = {}
         losses: list[Any] = []
 
-        class Report(module.TrainerCallback):  # type: ignore[misc]
+        class MetricsCallback(module.TrainerCallback):  # type: ignore[misc,name-defined]
+            """Reports epochs, steps and evaluation metrics."""
+
             def on_epoch_begin(
-                self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any
+                self, args: Any, state: Any, control: object, train_dataloader: Any = None, **_: object
             ) -> None:
                 run.expect(state.num_train_epochs if state.num_train_epochs < 10**9 else None)
                 epoch.clear()
@@ -58,30 +63,32 @@ def patches(module: Any) -> dict[tuple[type, str], Callable[..., Any]]:
                     else state.max_steps
                 )
 
-            def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            def on_step_end(self, args: Any, state: object, control: object, **_: object) -> None:
                 run.step_done(loss=sum(losses), lr=trainer.optimizer.param_groups[0]["lr"])
                 losses.clear()
 
-            def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
+            def on_evaluate(
+                self, args: object, state: object, control: object, metrics: Any = None, **_: object
+            ) -> None:
                 timings = ("runtime", "per_second", "epoch", "time")
                 run.log({name: value for name, value in (metrics or {}).items() if not name.endswith(timings)})
 
-        def draw(batches: Any, *more: Any, **named: Any) -> Any:
+        def draw(batches: Any, *more: object, **named: object) -> object:
             if "feed" not in epoch:
                 epoch["feed"] = run.feed(lambda: batches, epoch["steps"])
             run.note["step"] = trainer.state.global_step
             run.boundary()
             return get_batch_samples(epoch["feed"], *more, **named)
 
-        def step(*more: Any, **named: Any) -> Any:
+        def step(*more: object, **named: object) -> Any:
             loss = training_step(*more, **named)
             losses.append(loss.detach())
             return loss
 
         def body() -> Any:
             with contextlib.ExitStack() as undo:
-                trainer.add_callback(report)
-                undo.callback(trainer.remove_callback, report)
+                trainer.add_callback(ours)
+                undo.callback(trainer.remove_callback, ours)
                 undo.enter_context(replace_attribute(trainer, "get_batch_samples", draw))
                 undo.enter_context(replace_attribute(trainer, "training_step", step))
                 if not run.is_resuming:
@@ -94,19 +101,21 @@ def patches(module: Any) -> dict[tuple[type, str], Callable[..., Any]]:
                     **{k: v for k, v in keywords.items() if k != "resume_from_checkpoint"},
                 )
 
-        report = Report()
+        ours = MetricsCallback()
         return run.run(body)
 
     return {(module.Trainer, "train"): train}
 
 
-def _resume_at(module: Any, trainer: Any, step: int, undo: contextlib.ExitStack) -> str:
+def _resume_at(module: ModuleType, trainer: Any, step: int, undo: contextlib.ExitStack) -> str:
     folder = undo.enter_context(tempfile.TemporaryDirectory())
     state = dataclasses.replace(module.TrainerState(), global_step=step, train_batch_size=trainer._train_batch_size)
     state.compute_steps(trainer.args, max(step, 1))
     state.stateful_callbacks = dict(trainer.state.stateful_callbacks)
     state.save_to_json(os.path.join(folder, module.TRAINER_STATE_NAME))
-    changes: list[tuple[Any, str, Any]] = [(trainer, f"_load_{name}", lambda *_, **__: None) for name in _OWN_LOADING]
+    changes: list[tuple[object, str, object]] = [
+        (trainer, f"_load_{name}", lambda *_, **__: None) for name in _OWN_LOADING
+    ]
     changes += [
         (trainer, "get_resumed_dataloader", lambda loader, count: loader),
         (module, "skip_first_batches", lambda loader, count: loader),

@@ -5,49 +5,47 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._owner import is_our_file
-from .._run.fits import FitFrame
-from .._run.frames import Loop, Role
-from .._run.session import Session
+from .._tracing.fit_frame import FitFrame
+from .._tracing.frames import Loop, Role
+from .._tracing.trace import Trace
 
 _OBSTACLE = "its loop is inside a library that %%train cannot enter part-way"
 _IN_SIGHT = ("__iter__", "__next__", "<listcomp>", "<setcomp>", "<dictcomp>")
 
 
 @contextlib.contextmanager
-def watching(session: Session) -> Iterator[None]:
-    updates = _Updates(session)
+def watching(trace: Trace) -> Iterator[None]:
+    updates = _Updates(trace)
 
-    def on_start(loader: Any, iterator: Any) -> Any:
-        tracer = session.tracer
-        if (
-            (tracer.step and not tracer.step.is_guess)
-            or tracer.fetching_since
-            or tracer.replay
-            or not _is_out_of_sight(tracer.frame.python)
-        ):
+    def on_start(iterator: Any) -> object:
+        if trace.is_in_a_step or trace.fetching_since or trace.replay or not _is_out_of_sight(trace.frame.python):
             return iterator
         updates.listen()
         return _Batches(iterator, updates)
 
-    session.tracer.chance.loaders.on_start = on_start
+    trace.loaders.on_start = on_start
     try:
         yield
     finally:
-        session.tracer.chance.loaders.on_start = None
+        trace.loaders.on_start = None
         updates.close()
 
 
 class _Updates:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._hook: Any = None
+    """Notices optimizer steps that happen out of sight, and counts each as a step."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace, self._training = trace, threading.current_thread()
+        self._hook: torch.utils.hooks.RemovableHandle | None = None
         self._optimizers: list[Any] = []
         self._has_updated = False
 
@@ -60,35 +58,33 @@ class _Updates:
         self._optimizers = []
 
     def between_batches(self) -> None:
-        session, tracer = self._session, self._session.tracer
-        if not self._has_updated or not session.is_training_thread():
+        trace = self._trace
+        if not self._has_updated or threading.current_thread() is not self._training:
             return
         self._has_updated = False
-        frame = FitFrame("a library's loop", tracer.frame, lambda: {"optimizers": self._optimizers})
+        frame = FitFrame("a library's loop", trace.frame, lambda: {"optimizers": self._optimizers})
         frame.loops.append(loop := Loop(frame.scope.sites[1], Role.STEP))
-        if not tracer.has_stepped:
-            tracer.has_stepped = True
-            session.first_step()
-        tracer.count_step()
-        session.note_step(frame, loop)
-        if session.attention:
-            tracer.frame = frame
-            tracer.unrepeatable.append(_OBSTACLE)
+        trace.begin_stepping()
+        trace.count_step()
+        trace.listener.fit_step_done(frame, loop)
+        if trace.control.attention:
+            trace.frame = frame
+            trace.unrepeatable.append(_OBSTACLE)
             try:
-                session.safe_point(frame, loop)
+                trace.listener.safe_point(frame, loop)
             finally:
-                tracer.frame = frame.caller or frame
-                tracer.unrepeatable.remove(_OBSTACLE)
+                trace.frame = frame.caller or frame
+                trace.unrepeatable.remove(_OBSTACLE)
 
-    def _note(self, optimizer: Any, arguments: Any, keywords: Any) -> None:
-        if self._session.is_training_thread() and not (
-            self._session.tracer.step and not self._session.tracer.step.is_guess
-        ):
+    def _note(self, optimizer: Any, arguments: object, keywords: object) -> None:
+        if threading.current_thread() is self._training and not self._trace.is_in_a_step:
             self._has_updated = True
             self._optimizers = [*(known for known in self._optimizers[-3:] if known is not optimizer), optimizer]
 
 
 class _Batches:
+    """A loader's iterator with a safe point before each batch."""
+
     def __init__(self, iterator: Any, updates: _Updates) -> None:
         self._iterator, self._updates = iterator, updates
 

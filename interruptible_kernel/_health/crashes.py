@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import faulthandler
 import json
 import mmap
@@ -16,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from .. import _text
+from .. import _log, _text
 from . import resources, stacks
 from .resources import Resources
 
@@ -27,6 +26,8 @@ _SILENT_AFTER = 120.0  # seconds, for a record from another machine, whose proce
 
 
 class Recorder:
+    """Writes the crash record. The training thread writes `step`, and the monitor the rest."""
+
     def __init__(self, run_folder: Path, about: dict[str, Any], rank: int) -> None:
         self.folder = folder_of(run_folder, rank)
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -43,7 +44,7 @@ class Recorder:
 
     def note(self, used: Resources, where: str, state: str, checkpoint: str) -> None:
         self._memory = [*self._memory[1 - _SAMPLES :], [used.memory, used.memory_left, used.memory_limit]]
-        with contextlib.suppress(OSError):
+        with _log.ignoring(OSError, "writing the crash record"):
             if (self.folder / "run.json").exists():
                 now = {"memory": self._memory, "where": where, "state": state, "checkpoint": checkpoint}
                 (self.folder / "now.partial").write_text(json.dumps(now))
@@ -51,7 +52,7 @@ class Recorder:
 
     def excuse(self) -> None:
         """The process is being ended on purpose."""
-        with contextlib.suppress(OSError):
+        with _log.ignoring(OSError, "withdrawing the crash record"):
             (self.folder / "run.json").unlink()
 
     def close(self) -> None:
@@ -74,9 +75,9 @@ def clear_all(run_folder: Path) -> None:
 
 def clear(folder: Path) -> None:
     for path in [*(folder / name for name in _FILES), *folder.glob("worker-*")]:
-        with contextlib.suppress(OSError):
+        with _log.ignoring(OSError, "deleting the crash record"):
             path.unlink()
-    with contextlib.suppress(OSError):
+    with _log.ignoring(OSError, "deleting the crash record"):
         folder.rmdir()
 
 
@@ -84,7 +85,7 @@ def reports(notebook_folder: Path) -> Iterator[str]:
     """Of each of the notebook's runs that died, once."""
     records = list(notebook_folder.glob(f"*/{FOLDER}*/run.json"))
     for path in sorted(records, key=lambda path: (not _has_fault(path.parent), path)):  # the rank that crashed
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        with _log.ignoring((OSError, ValueError, KeyError, TypeError), "reading a crash record"):
             run = json.loads(path.read_bytes())
             if not _is_alive(run, path.parent):
                 text = f"The kernel died during the run `{run['name']}`{describe(path.parent)}"
@@ -105,9 +106,9 @@ def describe(folder: Path, signal_name: str = "", saved: str = "") -> str:
         observed = f"{how}." + (f" A moment earlier it was at:{now['where']}" if now.get("where") else "")
     memory = now.get("memory", [])
     if memory:
-        figures = ", ".join(_text.size(used) for used, _, _ in memory)
+        metrics = ", ".join(_text.size(used) for used, _, _ in memory)
         left, limit = map(_text.size, memory[-1][1:])
-        observed += f"\n    Memory in its last seconds: {figures}, with {left} of {limit} free."
+        observed += f"\n    Memory in its last seconds: {metrics}, with {left} of {limit} free."
     is_exit = signal_name.startswith("exit")
     cause = "native code, or `os._exit()`, ended the process." if is_exit else _cause(run, memory, bool(fault))
     paused = ", while it was paused" * (now.get("state") == "paused")

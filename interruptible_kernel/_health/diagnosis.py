@@ -9,13 +9,15 @@ from dataclasses import dataclass, field
 
 from .. import _text
 from . import limits, resources
-from .workers import ITEM_NOTE, Testimony, item_in
+from .workers import ITEM_NOTE, WorkerReport, item_in
 
 _DOCTOR = "`%train doctor LOADER`, with your loader's name,"
 
 
 @dataclass
 class Diagnosis:
+    """An explanation in three parts."""
+
     observed: str
     cause: str
     advice: str
@@ -26,12 +28,14 @@ class Diagnosis:
 
 @dataclass
 class Evidence:
-    workers: list[Testimony] = field(default_factory=list)
+    """What is known of a failure beside its error."""
+
+    workers: list[WorkerReport] = field(default_factory=list)
     memory_kills: int = 0  # by the system, since the run began
     least_memory_left: int | None = None
 
     @property
-    def dead(self) -> list[Testimony]:
+    def dead(self) -> list[WorkerReport]:
         return [worker for worker in self.workers if worker.exit_code not in (None, 0)]
 
 
@@ -60,7 +64,7 @@ def explain(error: BaseException, evidence: Evidence) -> Diagnosis | None:
     )
 
 
-def explain_hang(workers: list[Testimony]) -> Diagnosis | None:
+def explain_hang(workers: list[WorkerReport]) -> Diagnosis | None:
     """For a loop that waits for its loader."""
     observed = "\n".join(map(str, workers))
     if lost := " ".join(worker.lost_batch for worker in workers).strip():
@@ -123,7 +127,7 @@ def _shared_memory(observed: str) -> Diagnosis:
     )
 
 
-def _of_death(worker: Testimony, observed: str, evidence: Evidence) -> Diagnosis:
+def _of_death(worker: WorkerReport, observed: str, evidence: Evidence) -> Diagnosis:
     number = -(worker.exit_code or 0)
     if number == getattr(signal, "SIGBUS", None):
         return _shared_memory(observed)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import multiprocessing
 import os
 import signal
@@ -16,16 +15,16 @@ from typing import Any
 
 from torch.utils import data
 
-from .. import _text
+from .. import _log, _text
 from .._errors import BadInput
-from . import examination, resources, stacks
-from .examination import Board, Patient
+from . import data_checks, resources, stacks
+from .data_checks import ProgressFile, Subject
 from .workers import start_method
 
 HANG_AFTER = 30.0  # seconds
 _MOST_CRASHES = 200  # each costs a new process
 
-_CURES: list[tuple[str, dict[str, Any]]] = [
+_CURES: list[tuple[str, dict[str, object]]] = [
     ('`torch.multiprocessing.set_sharing_strategy("file_system")`', {"sharing": "file_system"}),
     ('`multiprocessing_context="spawn"`', {"multiprocessing_context": "spawn"}),
     ('`multiprocessing_context="fork"`', {"multiprocessing_context": "fork"}),
@@ -34,19 +33,21 @@ _CURES: list[tuple[str, dict[str, Any]]] = [
 
 
 class _Child:
+    """One process that reads the user's data."""
+
     def __init__(self, folder: str, task: Callable[..., None], *arguments: Any) -> None:
         descriptor, path = tempfile.mkstemp(dir=folder)
         os.close(descriptor)
-        self.board, self.arguments = Board(Path(path)), arguments
+        self.progress, self.arguments = ProgressFile(Path(path)), arguments
         context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-        self._process = context.Process(target=examination.in_child, args=(self.board, task, *arguments))  # type: ignore[attr-defined]
+        self._process = context.Process(target=data_checks.in_child, args=(self.progress, task, *arguments))  # type: ignore[attr-defined]
         self._process.start()
-        self._seen, self._moved_at = self.board.numbers.tolist(), time.monotonic()
+        self._seen, self._moved_at = self.progress.numbers.tolist(), time.monotonic()
 
     def outcome(self) -> str | None:
         """None while it works, nothing if it has finished, else what became of it."""
         code = self._process.exitcode
-        if (now := self.board.numbers.tolist()) != self._seen:
+        if (now := self.progress.numbers.tolist()) != self._seen:
             self._seen, self._moved_at = now, time.monotonic()
         if code is None:
             return (
@@ -59,13 +60,15 @@ class _Child:
         )
 
     def end(self) -> None:
-        with contextlib.suppress(OSError, AttributeError):
+        with _log.ignoring((OSError, AttributeError), "killing a process group"):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
         self._process.join()
 
 
 class Doctor:
+    """One examination of a loader or dataset."""
+
     def __init__(self, name: str, subject: Any, show_progress: Callable[[str, int, int | None], None]) -> None:
         is_loader = isinstance(subject, data.DataLoader) or hasattr(subject, "fake_l")
         is_dataset = isinstance(subject, data.IterableDataset) or (
@@ -76,7 +79,7 @@ class Doctor:
                 f"`{name}` is a {type(subject).__name__}, not a loader or a dataset. Try `%train doctor train_loader`."
             )
         self._name, self._show_progress = name, show_progress
-        self._patient = Patient(subject, subject.dataset) if is_loader else Patient(None, subject)
+        self._subject = Subject(subject, subject.dataset) if is_loader else Subject(None, subject)
         self._found: dict[tuple[int, str], str] = {}
         self._children: list[_Child] = []
         self._read = 0
@@ -98,12 +101,12 @@ class Doctor:
         return self._findings() if self._found else f"None of the {self._read:,} items read so far is bad."
 
     def _read_items(self) -> None:
-        patient = self._patient
-        count = None if patient.is_stream else len(patient.dataset)
+        subject = self._subject
+        count = None if subject.is_stream else len(subject.dataset)
         lanes = 1 if count is None else max(1, min(4, int(resources.cores()), count // 8))
         bad: set[int] = set()
         for lane in range(lanes):
-            self._start(examination.read_items, patient, range(lane, count or 0, lanes), set())
+            self._start(data_checks.read_items, subject, range(lane, count or 0, lanes), set())
         while self._children:
             time.sleep(0.02)
             for child in list(self._children):
@@ -112,26 +115,26 @@ class Doctor:
                 self._collect(child)
                 self._children.remove(child)
                 if outcome:
-                    bad.add(index := child.board.numbers[0])
-                    self._found[index, outcome] = child.board.file
+                    bad.add(index := child.progress.numbers[0])
+                    self._found[index, outcome] = child.progress.file
                     if count and len(bad) < _MOST_CRASHES:
                         self._start(
-                            examination.read_items, patient, child.arguments[1][child.board.numbers[1] :], set(bad)
+                            data_checks.read_items, subject, child.arguments[1][child.progress.numbers[1] :], set(bad)
                         )
-            self._show_progress("items", self._read + sum(child.board.numbers[1] for child in self._children), count)
-        if count and isinstance(patient.loader, data.DataLoader):
-            child = self._finish("sampler", examination.check_sampler, patient)[0]
-            self._found |= {(index, problem): "" for index, problem, _ in child.board.findings()}
+            self._show_progress("items", self._read + sum(child.progress.numbers[1] for child in self._children), count)
+        if count and isinstance(subject.loader, data.DataLoader):
+            child = self._finish("sampler", data_checks.check_sampler, subject)[0]
+            self._found |= {(index, problem): "" for index, problem, _ in child.progress.findings()}
 
     def _try_workers(self) -> str:
-        loader = self._patient.loader
+        loader = self._subject.loader
         workers = getattr(getattr(loader, "fake_l", loader), "num_workers", 0) or 2
         problem = self._trial({"num_workers": workers})
         if not problem:
             return f"A pass with {workers} worker{'s' * (workers > 1)} is fine too."
         text = f"With {workers} worker{'s' * (workers > 1)} it fails: {problem}"
         used = start_method(loader)
-        no_change = {used, "fork", "spawn"} if self._patient.is_fastai else {used}  # fastai chooses its own
+        no_change = {used, "fork", "spawn"} if self._subject.is_fastai else {used}  # fastai chooses its own
         cures = [
             name
             for name, settings in _CURES
@@ -154,17 +157,17 @@ class Doctor:
 
     def _trial(self, settings: dict[str, Any]) -> str:
         label = ", ".join(f"{name}={value}" for name, value in settings.items())
-        child, outcome = self._finish(f"batches with {label}", examination.read_batches, self._patient, settings)
-        return next((problem for _, problem, _ in child.board.findings()), outcome and f"it {outcome}")
+        child, outcome = self._finish(f"batches with {label}", data_checks.read_batches, self._subject, settings)
+        return next((problem for _, problem, _ in child.progress.findings()), outcome and f"it {outcome}")
 
-    def _start(self, task: Callable[..., None], *arguments: Any) -> _Child:
+    def _start(self, task: Callable[..., None], *arguments: object) -> _Child:
         self._children.append(_Child(self._folder, task, *arguments))
         return self._children[-1]
 
-    def _finish(self, label: str, task: Callable[..., None], *arguments: Any) -> tuple[_Child, str]:
+    def _finish(self, label: str, task: Callable[..., None], *arguments: object) -> tuple[_Child, str]:
         child = self._start(task, *arguments)
         while (outcome := child.outcome()) is None:
-            self._show_progress(label, child.board.numbers[1], None)
+            self._show_progress(label, child.progress.numbers[1], None)
             time.sleep(0.02)
         child.end()
         self._children.remove(child)
@@ -173,13 +176,13 @@ class Doctor:
     def _collect(self, child: _Child) -> None:
         child.end()
         if len(child.arguments) == 3:
-            self._read += child.board.numbers[1]
-            self._found |= {(index, problem): file for index, problem, file in child.board.findings()}
+            self._read += child.progress.numbers[1]
+            self._found |= {(index, problem): file for index, problem, file in child.progress.findings()}
 
     def _findings(self) -> str:
         by_problem = collections.defaultdict(list)
         for (index, problem), file in sorted(self._found.items()):
-            file = _listed_file(self._patient.dataset, index) or file
+            file = _listed_file(self._subject.dataset, index) or file
             by_problem[problem].append(f"{index} ({file})" if file else str(index))
         lines = []
         for problem, items in by_problem.items():
@@ -198,7 +201,7 @@ class Doctor:
 
 def _listed_file(dataset: Any, index: int) -> str:
     """From a list of files that the dataset keeps, such as ImageFolder's `samples`."""
-    with contextlib.suppress(IndexError, TypeError):
+    with _log.ignoring((IndexError, TypeError), "looking for an item's file"):
         if isinstance(dataset, data.Subset):
             return _listed_file(dataset.dataset, int(dataset.indices[index]))
         for listed in getattr(dataset, "__dict__", {}).values():

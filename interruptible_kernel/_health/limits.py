@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import shutil
 import sys
 from dataclasses import dataclass
@@ -10,11 +9,15 @@ from pathlib import Path
 
 import psutil
 
+from .. import _log
+
 SHARED_MEMORY = Path("/dev/shm")
 
 
 @dataclass(frozen=True)
 class Usage:
+    """How much of something is in use."""
+
     used: int
     limit: int
 
@@ -28,7 +31,7 @@ def shared_memory() -> Usage | None:
 
 
 def disk(folder: Path) -> Usage | None:
-    with contextlib.suppress(OSError, StopIteration):
+    with _log.ignoring((OSError, StopIteration), "measuring a disk"):
         usage = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
         return Usage(usage.total - usage.free, usage.total)
     return None

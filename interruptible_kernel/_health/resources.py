@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import time
@@ -13,12 +12,16 @@ from typing import Any
 
 import psutil
 
+from .. import _log
+
 CGROUPS = Path("/sys/fs/cgroup")
 _PRIVATE_MEMORY_EVERY = 5.0  # seconds; it takes a walk through each worker's page tables
 
 
 @dataclass(frozen=True)
 class Resources:
+    """One reading of what the run uses."""
+
     cpu: float  # cores in use
     cores: float
     memory: int
@@ -41,6 +44,8 @@ class Resources:
 
 
 class Meter:
+    """Takes readings. CPU use is since the previous one."""
+
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._cores = cores()
@@ -54,7 +59,7 @@ class Meter:
         is_due = time.monotonic() - self._private_read > _PRIVATE_MEMORY_EVERY
         workers, private = {}, {}
         for pid in worker_ids:
-            with contextlib.suppress(psutil.Error):
+            with _log.ignoring(psutil.Error, "measuring a worker"):
                 worker = self._workers.get(pid) or psutil.Process(pid)
                 cpu += worker.cpu_percent()
                 # A forked worker's RSS would count the kernel's pages again.
@@ -95,7 +100,7 @@ def out_of_memory_kills() -> int | None:
 def cores() -> float:
     count: float = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for folder in _control_groups("cpu"):
-        with contextlib.suppress(OSError, ValueError):
+        with _log.ignoring((OSError, ValueError), "reading a CPU quota"):
             quota, period = (folder / "cpu.max").read_text().split()
             count = min(count, int(quota) / int(period))
         if (limit := _number(folder / "cpu.cfs_quota_us") or 0) > 0:

@@ -18,11 +18,15 @@ _GROWTH_BYTES = 100 * 2**20
 
 @dataclass(frozen=True)
 class Shortage:
+    """A warning that something is running out."""
+
     text: str
     calls_for_a_checkpoint: bool = True
 
 
-class Lookout:
+class ShortageMonitor:
+    """Belongs to the monitor's thread."""
+
     def __init__(self) -> None:
         self.least_memory_left: int | None = None
         self._told: set[str] = set()

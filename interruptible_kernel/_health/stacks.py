@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import functools
+import gc
 import linecache
+import operator
 import os
 import re
 import signal
-from collections.abc import Mapping
+import sys
+import threading
+import traceback
+import types
+from collections.abc import Callable, Mapping
 from traceback import FrameSummary
+from typing import Any
 
 from .._owner import is_our_file, is_user_file
 
@@ -73,3 +81,34 @@ def _source(file: str, line: int, sources: Mapping[str, list[str]]) -> str:
 
 def _unescaped(name: str) -> str:
     return re.sub(r"\\(?:x(\w\w)|u(\w{4}))", lambda match: chr(int(match[1] or match[2], 16)), name)
+
+
+def stack_of(thread: threading.Thread) -> list[traceback.FrameSummary]:
+    frames = reversed(_frames_of(thread))
+    return list(
+        traceback.StackSummary.extract((frame, frame.f_lineno or frame.f_code.co_firstlineno) for frame in frames)
+    )
+
+
+def _frames_of(thread: threading.Thread) -> list[types.FrameType]:
+    """Innermost first, taken at one instant.
+
+    On Python 3.11, asking for a frame may start a garbage collection, and freeing a tensor lets the thread run on and
+    leave that frame. The result is a segfault or a deadlock. So the collector is off, and all four actions run inside
+    one call to C, where no other thread can see it off, or fork with it off.
+    """
+    frames: list[Any] = []
+    innermost = map(operator.methodcaller("get", thread.ident), map(operator.call, [sys._current_frames]))
+    callers = map(operator.attrgetter("f_back"), filter(None, frames))  # reads the list as it grows
+    actions: list[Callable[[], None]] = [
+        gc.disable,
+        functools.partial(frames.extend, innermost),
+        functools.partial(frames.extend, callers),
+    ]
+    restore = gc.enable if gc.isenabled() else gc.disable
+    try:
+        list(map(operator.call, [*actions, restore]))
+    except BaseException:
+        restore()
+        raise
+    return frames[:-1]

@@ -1,8 +1,7 @@
-"""Lets a loader's workers leave word of what they were doing: the batch, a lost batch's error, their stack."""
+"""Lets a loader's workers record what they were doing: the batch, a lost batch's error, their stack."""
 
 from __future__ import annotations
 
-import contextlib
 import faulthandler
 import mmap
 import multiprocessing.queues
@@ -12,12 +11,14 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from .. import _text
+from .. import _log, _text
+from .._patches import replace_attribute
 from . import stacks
 
 ITEM_NOTE = "The dataset was asked for item "
@@ -27,21 +28,23 @@ _open: list[object] = []  # for the worker's lifetime
 
 
 @dataclass
-class Witness:
+class WorkerProbe:
     """Stands in for `worker_init_fn`, so it runs in each worker however that was started."""
 
     folder: str
     users_own: Callable[[int], None] | None
 
     def __call__(self, worker: int) -> None:
-        with contextlib.suppress(OSError, ImportError, AttributeError):
-            _start_witnessing(Path(self.folder, f"worker-{os.getpid()}"))
+        with _log.ignoring((OSError, ImportError, AttributeError), "starting a worker's probe"):
+            _start_probe(Path(self.folder, f"worker-{os.getpid()}"))
         if self.users_own:
             self.users_own(worker)
 
 
 @dataclass(frozen=True)
-class Testimony:
+class WorkerReport:
+    """What one worker was doing, from its probe's files."""
+
     pid: int
     exit_code: int | None
     state: str = ""
@@ -69,18 +72,18 @@ def start_method(loader: object = None) -> str:
     return str(context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0])
 
 
-def question(workers: list[Any], folder: Path, *, live_stacks: bool = False) -> list[Testimony]:
+def read_reports(workers: list[BaseProcess], folder: Path, *, live_stacks: bool = False) -> list[WorkerReport]:
     if live_stacks and hasattr(signal, "SIGUSR2"):
         for worker in workers:
             # Only a worker that has left a file has a handler; the signal would kill any other.
-            if worker.exitcode is None and (folder / f"worker-{worker.pid}.batch").exists():
+            if worker.pid and worker.exitcode is None and (folder / f"worker-{worker.pid}.batch").exists():
                 os.truncate(folder / f"worker-{worker.pid}.stack", 0)
                 os.kill(worker.pid, signal.SIGUSR2)
         time.sleep(0.2)
-    return [_testimony(worker, folder / f"worker-{worker.pid}") for worker in workers]
+    return [_report_of(worker, folder / f"worker-{worker.pid}") for worker in workers]
 
 
-def wait_for_a_death(workers: list[Any]) -> None:
+def wait_for_a_death(workers: list[BaseProcess]) -> None:
     """A dying worker's connections break a moment before it has an exit code."""
     deadline = time.monotonic() + _DEATH_SHOWS_WITHIN
     while workers and all(worker.exitcode in (None, 0) for worker in workers) and time.monotonic() < deadline:
@@ -107,7 +110,7 @@ def item_in(error: BaseException) -> str | None:
     return found
 
 
-def _start_witnessing(base: Path) -> None:
+def _start_probe(base: Path) -> None:
     from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
     dump = open(base.with_suffix(".stack"), "a")  # noqa: SIM115
@@ -122,7 +125,7 @@ def _start_witnessing(base: Path) -> None:
     _open.append(dump)
     fetch: Any = _MapDatasetFetcher.fetch
 
-    def noting_fetch(fetcher: Any, indices: Any) -> Any:
+    def noting_fetch(fetcher: object, indices: object) -> Any:
         shown = f"{indices[:16]}{' and more' * (len(indices) > 16)}" if isinstance(indices, list) else str(indices)
         note[:] = shown.encode()[:_NOTE_BYTES].ljust(_NOTE_BYTES, b"\0")
         try:
@@ -135,26 +138,28 @@ def _start_witnessing(base: Path) -> None:
         return batch
 
     def note_lost_batch(error: BaseException, batch: object) -> None:
-        with contextlib.suppress(OSError):
+        with _log.ignoring(OSError, "noting a lost batch"):
             base.with_suffix(".lost").write_text(f"{type(error).__name__}: {error}")
         traceback.print_exception(error)
 
-    _MapDatasetFetcher.fetch = noting_fetch  # type: ignore[method-assign]
-    multiprocessing.queues.Queue._on_queue_feeder_error = staticmethod(note_lost_batch)  # type: ignore[attr-defined]
+    replace_attribute(_MapDatasetFetcher, "fetch", noting_fetch)
+    replace_attribute(multiprocessing.queues.Queue, "_on_queue_feeder_error", staticmethod(note_lost_batch))
 
 
-def _testimony(worker: Any, base: Path) -> Testimony:
+def _report_of(worker: BaseProcess, base: Path) -> WorkerReport:
     def read(suffix: str) -> str:
         path = base.with_suffix(suffix)
         return path.read_text(errors="replace").partition("\0")[0] if path.exists() else ""
 
     state, batch = "", read(".batch")
     if worker.exitcode is None:
-        with contextlib.suppress(psutil.Error):
+        with _log.ignoring(psutil.Error, "reading a worker's state"):
             state = f"is {psutil.Process(worker.pid).status()}"
     stack = stacks.from_dump(read(".stack"))
     inside_worker = [place for place, frame in enumerate(stack) if frame.name == "_worker_loop"]
     stack = stack[inside_worker[0] :] if inside_worker else stack  # a forked worker has its parent's frames too
     if stack and state and not batch and not any(frame.name in ("fetch", "__call__") for frame in stack):
         state, stack = "is idle, waiting for work", []
-    return Testimony(worker.pid, worker.exitcode, state, batch, stacks.describe(stack), _text.clip(read(".lost"), 300))
+    return WorkerReport(
+        worker.pid or 0, worker.exitcode, state, batch, stacks.describe(stack), _text.clip(read(".lost"), 300)
+    )

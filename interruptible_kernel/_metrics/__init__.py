@@ -1,1 +1,1 @@
-"""The figures that a run records."""
+"""The numbers that a run records and shows: losses, progress and speed."""

@@ -12,13 +12,17 @@ _MOST_BYTES = 2**24  # of rows; a difference shows long before
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RepeatOutcome:
+    """How the repeated steps compared."""
+
     steps: int  # that agreed
     difference: str = ""
 
 
 class RepeatedSteps:
-    def __init__(self, file: Path, offset: int, on_outcome: Callable[[Outcome], None]) -> None:
+    """Is shown each new value, under the history's lock, and reports once."""
+
+    def __init__(self, file: Path, offset: int, on_outcome: Callable[[RepeatOutcome], None]) -> None:
         """The rows after `offset` are those that the checkpoint did not know of."""
         self._on_outcome = on_outcome
         self._expected: dict[tuple[int, str], collections.deque[str]] = {}
@@ -54,5 +58,5 @@ class RepeatedSteps:
             self._end()
 
     def _end(self, difference: str = "") -> None:
-        outcome, self._expected, self._agreed = Outcome(len(self._agreed), difference), {}, set()
+        outcome, self._expected, self._agreed = RepeatOutcome(len(self._agreed), difference), {}, set()
         self._on_outcome(outcome)

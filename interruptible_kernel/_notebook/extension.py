@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import Any, cast
 
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.prefilter import PrefilterChecker
 
-from .magics import TrainMagics
+from .magics.magics import TrainMagics
 from .notebook import Notebook
 
-_loaded: dict[Any, contextlib.ExitStack | None] = {}
+_loaded: dict[object, contextlib.ExitStack | None] = {}
 
 
-def load(shell: Any) -> None:
+def load(shell: InteractiveShell) -> None:
     if shell in _loaded:
         return
     with contextlib.ExitStack() as undo:
@@ -21,26 +22,26 @@ def load(shell: Any) -> None:
         _loaded[shell] = undo.pop_all()
 
 
-def load_for_good(shell: Any, notebook: Notebook) -> None:
+def load_permanently(shell: InteractiveShell, notebook: Notebook) -> None:
     """For the command line, whose options a `%reload_ext` in the notebook must not undo."""
     _serve(shell, notebook, contextlib.ExitStack())
     _loaded[shell] = None
 
 
-def _serve(shell: Any, notebook: Notebook, undo: contextlib.ExitStack) -> None:
+def _serve(shell: InteractiveShell, notebook: Notebook, undo: contextlib.ExitStack) -> None:
     magics = TrainMagics(shell, notebook)
     _register(shell, magics, undo)
     magics.tell_of_crashes()
     undo.callback(notebook.stop_live_run)
 
 
-def unload(shell: Any) -> None:
+def unload(shell: InteractiveShell) -> None:
     if undo := _loaded.get(shell):
         del _loaded[shell]
         undo.close()
 
 
-def _register(shell: Any, magics: TrainMagics, undo: contextlib.ExitStack) -> None:
+def _register(shell: InteractiveShell, magics: TrainMagics, undo: contextlib.ExitStack) -> None:
     manager = shell.magics_manager
     for kind, table in magics.magics.items():
         for name in table:
@@ -48,10 +49,12 @@ def _register(shell: Any, magics: TrainMagics, undo: contextlib.ExitStack) -> No
             undo.callback(registered.update, {name: registered[name]} if name in registered else {})
             undo.callback(registered.pop, name, None)
     shell.register_magics(magics)
-    shell.configurables.append(magics)
+    configurables = cast(list[object], shell.configurables)
+    configurables.append(magics)
     undo.callback(manager.registry.pop, type(magics).__name__, None)
-    undo.callback(_forget, shell.configurables, magics)
+    undo.callback(_forget, configurables, magics)
     checker = _NeverAutomagic(shell=shell, prefilter_manager=shell.prefilter_manager, parent=shell.prefilter_manager)
+    assert shell.prefilter_manager
     undo.callback(shell.prefilter_manager.unregister_checker, checker)
 
 
@@ -62,10 +65,10 @@ def _forget(configurables: list[object], magics: TrainMagics) -> None:
 class _NeverAutomagic(PrefilterChecker):
     """Without its `%`, `train` is the user's name: IPython would take `train: Dataset = ...` for the magic."""
 
-    def __init__(self, **arguments: Any) -> None:
+    def __init__(self, **arguments: object) -> None:
         super().__init__(priority=650, **arguments)  # type: ignore[no-untyped-call]
 
-    def check(self, line_info: Any) -> Any:
+    def check(self, line_info: Any) -> object:
         is_ours = line_info.ifun.partition(".")[0] == "train" and not line_info.esc
         manager: Any = self.prefilter_manager
         return manager.get_handler_by_name("normal") if is_ours else None

@@ -5,29 +5,33 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import queue
-import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
+from IPython.core.interactiveshell import InteractiveShell
+
+from .._control import runs
+from .._control.cell import Cell
+from .._control.control import OVERDUE_AFTER, Control
+from .._control.options import Options
+from .._control.runner import Runner
+from .._control.runs import Run
+from .._control.status import State
 from .._errors import BadInput, Interrupted, TrainingError
-from .._run import registry
-from .._run.cell import Cell, Host
-from .._run.control import OVERDUE_AFTER, Control
-from .._run.options import Options
-from .._run.registry import Run
-from .._run.status import State
-from .._run.team import Team
-from . import figures
-from .channel import Channel
-from .neighbours import Neighbours
-from .obituaries import Obituaries
-from .output import Route, Router
-from .presenter import Presenter
-from .signals import Signals
-from .tracebacks import Tracebacks
+from .host import NotebookHost
+from .kernel import figures
+from .kernel.channel import Channel
+from .kernel.crash_notices import CrashNotices
+from .kernel.interference import InterferenceWatch
+from .kernel.output import Route, Router
+from .kernel.questions import Questions
+from .kernel.signals import Signals
+from .kernel.tracebacks import Tracebacks
+from .panel.presenter import Presenter
+
+if TYPE_CHECKING:
+    from .._distributed.ranks import Ranks
 
 _INSISTING_AFTER = 1.0  # seconds; a later interrupt is a decision, not a bounce of the first
 _FORCE_TIME = 8.0  # a loader looks up from its queue every 5 s
@@ -35,14 +39,15 @@ _PANELS_KEPT = 5
 
 
 class Notebook:
-    def __init__(self, shell: Any, undo: contextlib.ExitStack) -> None:
+    """The extension in one shell. Belongs to the main thread."""
+
+    def __init__(self, shell: InteractiveShell, undo: contextlib.ExitStack) -> None:
         self._shell, self._kernel = shell, getattr(shell, "kernel", None)
         self._signals, self._channel = Signals(shell, undo), Channel(shell, undo)
         self._router, self.tracebacks = Router(shell, undo), Tracebacks(shell, undo)
-        self._neighbours, self.obituaries = Neighbours(shell, undo), Obituaries(shell, undo)
+        self._interference, self.crash_notices = InterferenceWatch(shell, undo), CrashNotices(shell, undo)
         self._presenters: dict[Control, Presenter] = {}
-        self._questions: queue.SimpleQueue[tuple[Callable[[], str], Future[str]]] = queue.SimpleQueue()
-        self._is_waiting = self._is_asking = False
+        self._questions = Questions()
         shell.events.register("pre_execute", self._separate_figures)
         undo.callback(shell.events.unregister, "pre_execute", self._separate_figures)
         undo.callback(self._close_panels, 0)
@@ -66,37 +71,35 @@ class Notebook:
         return name if os.path.isabs(name) or not name else os.path.abspath(os.path.basename(name))
 
     def start(self, cell: Cell, options: Options, *, continues: bool = False) -> Run:
-        from .._frameworks.protocol import adapting
-
-        self._neighbours.stop_watching()
+        self._interference.stop_watching()
         self._make_room()
-        earlier = registry.find(options.name)
         route = Route(self._kernel)
         history = list(self._shell.history_manager.input_hist_parsed) if self._shell.history_manager else []
-        host = Host(self.namespace, history, lambda: self._in_training_thread(route), adapting, self._ask)
-        control = self._new_control(cell, options, host, earlier._control.leftovers if earlier else None, route)
-        self.obituaries.deaths.guard()
-        self.obituaries.remember_folder(options)
-        for other in registry.all_runs():
-            other._control.leftovers = None
+        host = NotebookHost(self.namespace, history, self._router, route, self._questions)
+        runner = self._new_runner(cell, options, host)
+        control = runner.control
+        self.crash_notices.deaths.guard()
+        self.crash_notices.remember_folder(options)
+        for other in runs.all_runs():
+            other._control.previous_run = None
             self.tracebacks.drop(other._control)
 
         def restart() -> None:
             again = dataclasses.replace(control.options, resume=True, source=control.restart_from())
             self.start(cell, again, continues=True)
 
-        run = registry.add(control, restart, continues=continues)
+        run = runs.add(runner, restart, continues=continues)
         self._close_panels(_PANELS_KEPT - 1)
         self._presenters[control] = Presenter(self._shell, run, route, self._channel, self.tracebacks)
         self._presenters[control].show()
-        control.start()
+        runner.start()
         return run
 
     def show(self, run: Run) -> None:
         self._presenter(run).show()
 
     def resume(self, run: Run) -> None:
-        self._neighbours.end()
+        self._interference.end()
         if run.state._is_live:
             self._presenter(run).move_to_this_cell()
         run.resume()
@@ -110,67 +113,73 @@ class Notebook:
 
     def force(self, run: Run) -> None:
         control = run._control
-        self._neighbours.stop_watching()
-        control.force()
+        self._interference.stop_watching()
+        run._runner.force()
         if not control.wait_for(lambda: not control.state._is_live, _FORCE_TIME):
             raise TrainingError(
                 f"`{control.options.name}` is not stopped: it is in a call that cannot be left from "
-                f"outside.{control.where()}\n"
+                f"outside.{run._runner.where()}\n"
                 "It will stop as soon as that call returns. If it never does, restart the kernel and resume from the "
                 f"last checkpoint{f', {control.checkpoint}' if control.checkpoint else ' (there is none yet)'}."
             )
 
-    def wait(self, run: Run, *, is_guest: bool = False) -> object:
-        """Behave as the plain cell would until the run ends. A guest is `%train wait`."""
+    def wait(self, run: Run, *, is_by_verb: bool = False) -> object:
+        """Behave as the plain cell would until the run ends. `is_by_verb` is for `%train wait`."""
         control, interrupts = run._control, []
-        self._neighbours.stop_watching()
+        self._interference.stop_watching()
 
         def on_interrupt() -> None:
-            if self._is_asking:
+            if self._questions.is_asking:
                 raise KeyboardInterrupt
             interrupts.append(time.monotonic())
-            control.interrupt()
+            run._runner.interrupt()
 
         with self._signals.caught(on_interrupt), self._presenter(run).claimed(is_waiting=True) as presenter:
             self._channel.cell_begins()
-            self._is_waiting = True
+            self._questions.is_waiting = True
             try:
-                self._wait_for_an_outcome(presenter, control, interrupts, is_guest)
+                self._wait_for_an_outcome(presenter, control, interrupts, is_by_verb)
             finally:
-                self._is_waiting = False
+                self._questions.is_waiting = False
                 self._separate_figures()
             presenter.refresh()
             if presenter.is_released:
                 print(f"`{control.options.name}` goes on in the background. `%train wait` waits for it.")
                 return None
             if control.state is State.running:
-                raise Interrupted(registry.overdue(control))
+                raise Interrupted(runs.overdue(run._runner))
             return self._outcome(control, presenter.take_summary() or control.summary, was_interrupted=bool(interrupts))
 
     def stop_live_run(self) -> None:
-        if run := registry.live():
+        if run := runs.live():
             self.request(run, run.stop)
 
     def goes_on_in_the_background(self) -> bool:
         return True
 
-    def _new_control(self, cell: Cell, options: Options, host: Host, earlier: Any, route: Route) -> Control:
-        if options.is_apart:
-            from .._process.isolated import Isolated
-            from .elsewhere import Elsewhere
+    def _new_runner(self, cell: Cell, options: Options, host: NotebookHost) -> Runner:
+        # Imported only now, since they import torch.
+        from .._frameworks.adapters import adapting
+        from .._session.session import Session
+        from .._tracing.baseline import PreviousRun
 
-            return Isolated(cell, options, host, earlier, Elsewhere(self._shell), route)
-        from .._run.session import Session
+        left = earlier._control.previous_run if (earlier := runs.find(options.name)) else None
+        previous = left if isinstance(left, PreviousRun) else None
+        if not options.is_isolated:
+            return Session(cell, options, host, adapting, previous, self._ranks())
 
-        return Session(cell, options, host, earlier, self._team())
+        from .._isolation.isolated_run import IsolatedRun
+        from .child_shell import ChildShell
 
-    def _team(self) -> Team:
-        return Team()
+        return IsolatedRun(cell, options, host, previous, ChildShell(self._shell), host.route)
+
+    def _ranks(self) -> Ranks | None:
+        return None
 
     def _wait_for_an_outcome(
-        self, presenter: Presenter, control: Control, interrupts: list[float], is_guest: bool
+        self, presenter: Presenter, control: Control, interrupts: list[float], is_by_verb: bool
     ) -> None:
-        nobody_can_resume = not presenter.has_buttons or (is_guest and control.state is State.paused)
+        nobody_can_resume = not presenter.has_buttons or (is_by_verb and control.state is State.paused)
         while not presenter.is_released:
             state = control.state
             if not state._is_live or (
@@ -184,7 +193,7 @@ class Notebook:
             if state is State.paused and not interrupts and (summary := presenter.take_summary(State.paused)):
                 print(summary, flush=True)
             self._channel.pump()
-            self._answer_questions()
+            self._questions.answer()
             control.wait_for(lambda: control.state is not state, 0.02 if self._channel.needs_pumping else 0.1)  # noqa: B023
 
     def _outcome(self, control: Control, summary: str, *, was_interrupted: bool) -> object:
@@ -196,13 +205,14 @@ class Notebook:
             raise Interrupted(summary)
         if summary:
             print(summary)
-        control.settings_after()
+        if control.settings_after:
+            control.settings_after.apply()
         return control.take_value()
 
     def _make_room(self) -> None:
-        if getattr(registry.current, "session", None):
+        if runs.current.session:
             raise BadInput("`%%train` cannot be used inside a run.")
-        if (run := registry.live()) is None:
+        if (run := runs.live()) is None:
             return
         name = run._control.options.name
         if run.state is State.running:
@@ -229,45 +239,6 @@ class Notebook:
         for control in list(self._presenters)[: -kept or None]:
             self._presenters.pop(control).close()
 
-    @contextlib.contextmanager
-    def _in_training_thread(self, route: Route) -> Iterator[None]:
-        with self._router.routing(route):
-            try:
-                yield
-            finally:
-                with contextlib.suppress(Exception):  # a figure that cannot be drawn must not hide the outcome
-                    figures.show_and_rejoin()
-                route.flush()
-
     def _separate_figures(self) -> None:
-        if (run := registry.live()) and (thread := getattr(run._control, "thread", None)):
+        if (run := runs.live()) and (thread := run._runner.thread):
             figures.separate(thread)
-
-    def _ask(self, function: Callable[..., str], *arguments: Any, **keywords: Any) -> str:
-        """`input()` in the training thread: only a waiting cell has a place for the answer."""
-        answer: Future[str] = Future()
-        self._questions.put((lambda: function(*arguments, **keywords), answer))
-        asked = time.monotonic()
-        while self._is_waiting or time.monotonic() - asked < 0.5:
-            with contextlib.suppress(TimeoutError):
-                return answer.result(0.05)
-        if answer.cancel():
-            raise TrainingError(
-                "`input()` needs a cell that waits, and this run is in the background. Drop `--background`."
-            )
-        return answer.result()
-
-    def _answer_questions(self) -> None:
-        while not self._questions.empty() and threading.current_thread() is threading.main_thread():
-            ask, answer = self._questions.get()
-            if not answer.set_running_or_notify_cancel():
-                continue
-            for presenter in self._presenters.values():
-                presenter.route.flush()
-            try:
-                self._is_asking = True
-                answer.set_result(ask())
-            except BaseException as error:
-                answer.set_exception(error)
-            finally:
-                self._is_asking = False

@@ -9,6 +9,8 @@ from traitlets.config import Config
 
 
 class PlainShell(InteractiveShell):
+    """For the command line and spawned processes."""
+
     def enable_gui(self, gui: object = None) -> None:
         """`%matplotlib inline` asks, and there is no event loop to start."""
 

@@ -19,10 +19,12 @@ from pathlib import Path
 from .._tracing.written_files import open_for_writing
 
 _CLOCK_SLACK = 2.0  # seconds; some file systems round their times
-_replace, _unlink = os.replace, os.unlink  # the shield holds back the ones in `os`
+_replace, _unlink = os.replace, os.unlink  # the side-effect guard holds back the ones in `os`
 
 
 class FileGuard:
+    """The copies made during one resume."""
+
     def __init__(self, began: float, step: int) -> None:
         self._since = began - _CLOCK_SLACK
         self._suffix = f"{began:.0f}-{step}"

@@ -1,4 +1,7 @@
-"""Puts the notebook back as it was, when a resume is refused or given up after some of the cell has run."""
+"""Puts the notebook back as it was, when a resume is refused or given up after some of the cell has run.
+
+A change that cannot be undone, such as a draw from a generator, is named instead.
+"""
 
 from __future__ import annotations
 
@@ -9,17 +12,20 @@ from typing import Any
 
 import torch
 
-from .._state import fingerprint, kinds, randomness, sharded
+from .._state import fingerprint
 from .._state.checksum import checksum, is_on_disk
-from .._state.kinds import Kind
-from .._state.marks import Mark
+from .._state.object_registry import TrackedObject
+from .._state.objects import kinds, members, randomness, sharded
+from .._state.objects.kinds import Kind
 
 _ALWAYS_COPIED = 2**24  # bytes; a larger input is copied only if the cell can be seen to change it
 _HAS_ATTRIBUTES = (Kind.INSTANCE, Kind.PROTOCOL, Kind.MODULE, Kind.ITERATOR)
 
 
 class Undo:
-    def __init__(self, namespace: dict[str, Any], room: int) -> None:
+    """Copies of what the way back may change."""
+
+    def __init__(self, namespace: dict[str, object], room: int) -> None:
         """`room` is the memory that copies may take."""
         self.names: set[str] = set()  # the variables to bind as they were; other cells may be using the rest
         self._namespace, self._before, self._room = namespace, dict(namespace), room
@@ -27,21 +33,21 @@ class Undo:
         self._steps: dict[int, Callable[[], object]] = {}
         self._watched: dict[str, Callable[[], bool]] = {}  # too large to copy: whether each has changed
 
-    def keep_all(self, marks: Iterable[Mark], changed_by_the_cell: Collection[str]) -> None:
-        for mark in marks:
-            value = mark.get()
-            is_data = mark.kind in (Kind.TENSOR, Kind.ARRAY, Kind.TABLE)
+    def keep_all(self, objects: Iterable[TrackedObject], changed_by_the_cell: Collection[str]) -> None:
+        for tracked in objects:
+            value = tracked.get()
+            is_data = tracked.kind in (Kind.TENSOR, Kind.ARRAY, Kind.TABLE)
             size = fingerprint.byte_count(value) if is_data and not kinds.is_lazy(value) else 0
-            is_left_alone = mark.is_input and size > _ALWAYS_COPIED and mark.origin not in changed_by_the_cell
+            is_left_alone = tracked.is_input and size > _ALWAYS_COPIED and tracked.origin not in changed_by_the_cell
             if not is_left_alone and size <= self._room:
                 self._room -= size
                 self.keep(value)
-            elif not mark.is_input:
-                self._watched[mark.origin] = functools.partial(_differs, value, checksum(value))
-            if mark.is_input and (is_left_alone or not is_data or id(value) not in self._steps):
-                self._watched[mark.origin] = functools.partial(_has_changed, mark, mark.digest)
+            elif not tracked.is_input:
+                self._watched[tracked.origin] = functools.partial(_differs, value, checksum(value))
+            if tracked.is_input and (is_left_alone or not is_data or id(value) not in self._steps):
+                self._watched[tracked.origin] = functools.partial(_has_changed, tracked, tracked.digest)
 
-    def keep(self, value: Any) -> None:
+    def keep(self, value: object) -> None:
         """Its own contents, and not those of the objects that it holds."""
         if id(value) not in self._steps and (step := _restorer_of(value)):
             self._steps[id(value)] = step
@@ -64,9 +70,9 @@ def _differs(value: object, before: int | None) -> bool:
     return checksum(value) != before
 
 
-def _has_changed(mark: Mark, before: int | None) -> bool:
-    mark.stamp(mark.get())
-    return mark.digest != before
+def _has_changed(tracked: TrackedObject, before: int | None) -> bool:
+    tracked.stamp(tracked.get())
+    return tracked.digest != before
 
 
 def _restorer_of(value: Any) -> Callable[[], object] | None:
@@ -80,11 +86,11 @@ def _restorer_of(value: Any) -> Callable[[], object] | None:
     if kind is Kind.RANDOM:
         return functools.partial(randomness.set_state, value, randomness.state_of(value))
     if isinstance(value, list | set | collections.deque):
-        return functools.partial(kinds.refill, value, list(value))
+        return functools.partial(members.refill, value, list(value))
     if kind is Kind.MAPPING:
-        return functools.partial(_refill_mapping, value, kinds.parts(value, kind))
+        return functools.partial(_refill_mapping, value, members.parts(value, kind))
     if kind is Kind.CODE:
-        assignable = {name: part for name, part in kinds.parts(value, kind).items() if name.isidentifier()}
+        assignable = {name: part for name, part in members.parts(value, kind).items() if name.isidentifier()}
         return functools.partial(_reassign, value, assignable)
     return _of_attributes(value, kind) if kind in _HAS_ATTRIBUTES else None
 
@@ -111,28 +117,28 @@ def _of_tensor(tensor: torch.Tensor) -> Callable[[], object] | None:
     return restore
 
 
-def _of_attributes(value: Any, kind: Kind) -> Callable[[], object]:
+def _of_attributes(value: object, kind: Kind) -> Callable[[], object]:
     own = getattr(value, "__dict__", {})
-    # A module's weights and hooks, and an optimizer's hooks, are in tables that have no mark of their own.
+    # A module's weights and hooks, and an optimizer's hooks, are in tables that are not tracked themselves.
     has_tables = kind is Kind.MODULE or kinds.is_tunable(value)
     tables = [(table, dict(table)) for table in [own, *(own.values() if has_tables else ())] if isinstance(table, dict)]
-    slots = {name: part for name, part in kinds.attributes(value).items() if name not in own}
+    slots = {name: part for name, part in members.attributes(value).items() if name not in own}
 
     def restore() -> None:
         for table, contents in tables:
             _refill_mapping(table, contents)
         for name, part in slots.items():
-            kinds.set_attribute(value, name, part)
+            members.set_attribute(value, name, part)
 
     return restore
 
 
-def _refill_array(array: Any, copied: Any) -> None:
+def _refill_array(array: Any, copied: object) -> None:
     if checksum(array) != checksum(copied):
         array[...] = copied
 
 
-def _refill_mapping(mapping: Any, contents: dict[Any, Any]) -> None:
+def _refill_mapping(mapping: object, contents: dict[Any, Any]) -> None:
     base: Any = collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
     if [*map(id, base.values(mapping))] != [*map(id, contents.values())]:
         base.clear(mapping)
@@ -140,8 +146,8 @@ def _refill_mapping(mapping: Any, contents: dict[Any, Any]) -> None:
             base.__setitem__(mapping, key, part)
 
 
-def _reassign(code: Any, parts: dict[str, Any]) -> None:
-    now = kinds.parts(code, Kind.CODE)
+def _reassign(code: object, parts: dict[str, object]) -> None:
+    now = members.parts(code, Kind.CODE)
     for name, part in parts.items():
         if now.get(name) is not part and not isinstance(code, functools.partial) and not name.startswith("__"):
-            kinds.set_part(code, name, part)
+            members.set_part(code, name, part)

@@ -17,6 +17,8 @@ def outline(scope: Scope) -> Outline:
 
 @dataclass
 class Alignment:
+    """Which of today's statements each recorded one has become."""
+
     sites: dict[int, Site]  # by the index that the site had
     changed: set[Site]
     added: set[Site]

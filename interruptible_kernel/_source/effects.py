@@ -83,6 +83,8 @@ class Effects:
 
 
 class Reader:
+    """Works out effects, following calls into the user's functions."""
+
     def __init__(self, namespace: Mapping[str, object], cell: ast.Module, is_optimizer: Callable[[object], bool]):
         self._namespace = namespace
         self._cell = cell

@@ -22,6 +22,8 @@ _INCIDENTAL = {"PUSH_NULL", "EXTENDED_ARG", "NOP"}
 
 @dataclass(frozen=True)
 class Source:
+    """A function's definition, in the cell or file that holds it."""
+
     node: ast.FunctionDef
     statement: ast.stmt  # the top-level statement that holds it
     module: ast.Module

@@ -28,6 +28,8 @@ _CHANGES = re.compile(r"append|extend|insert|add|update|setdefault|pop|remove|cl
 
 @dataclass(frozen=True)
 class Lineage:
+    """How the set-up made one variable."""
+
     code: frozenset[int] = frozenset()  # a digest of each statement that led to the variable
     drawn: frozenset[int] = frozenset()  # those of them that drew, or read what was drawn
     draws: frozenset[tuple[int, int]] = frozenset()  # those that drew, with the number of their cell
@@ -42,6 +44,8 @@ class Lineage:
 
 @dataclass(frozen=True)
 class _Statement:
+    """What one statement of the set-up reads, binds and draws."""
+
     digest: int
     reads: frozenset[str]
     binds: frozenset[str]

@@ -1,4 +1,6 @@
-"""Puts calls to a tracer into a cell or function, keeping its line numbers and its meaning.
+"""Puts calls to hooks into a cell or function, keeping its line numbers and its meaning.
+
+A step can end anywhere in the user's code, and `sys.settrace` would cost 100 µs a step. So the code is rewritten:
 
     statement                 if T.at(site): statement
     f(x)                      T.call(f)(x)
@@ -8,9 +10,11 @@
                                   if T.has_item(): target = T.take()
     while test:               while T.more(site) and (T.is_inside() or T.tested(test)):
 
-The tracer and the sites are constants of the compiled code, so no name appears among the user's variables.
-The user's callee is called from the user's frame, so tracebacks, `super()` and `locals()` are unchanged.
-Functions and classes defined in the code are left alone: `twins` instruments a function when it is called.
+The hooks (T) and the sites are constants of the compiled code, so no name appears among the user's variables.
+The user's callee is called from the user's frame, so `super()` and `locals()` are unchanged.
+
+Functions and classes defined in the code are left alone: `instrumented_functions` rewrites one when it is called.
+Lambdas, generators and async loops are never rewritten, so a run cannot stop inside one.
 """
 
 from __future__ import annotations
@@ -18,17 +22,35 @@ from __future__ import annotations
 import ast
 import copy
 from types import CodeType
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from .sites import Comprehension, Definition, Scope, Site, drawn_from, last_name
 
 _Located = TypeVar("_Located", bound=ast.stmt | ast.expr)
 
 
+class Hooks(Protocol):
+    """The objects whose methods the rewritten code calls."""
+
+    @property
+    def statements(self) -> object: ...
+
+    @property
+    def calls(self) -> object: ...
+
+    @property
+    def loops(self) -> object: ...
+
+    @property
+    def comprehensions(self) -> object: ...
+
+
 class Rewriter:
-    def __init__(self, scope: Scope, tracer: object) -> None:
+    """Rewrites one cell or function."""
+
+    def __init__(self, scope: Scope, hooks: Hooks) -> None:
         self._scope = scope
-        self._tracer = tracer
+        self._hooks = hooks
         self._constants: dict[str, object] = {}
 
     def cell(self) -> ast.Module:
@@ -37,8 +59,10 @@ class Rewriter:
 
     def function_body(self) -> list[ast.stmt]:
         first, last = self._scope.body[0], self._scope.body[-1]
-        skip = ast.If(self._hook("enter", self._constant(self._scope)), [ast.Return(self._hook("recorded"))], [])
-        leave = _placed(ast.Expr(self._hook("leave")), last)
+        skip = ast.If(
+            self._hook("calls.enter", self._constant(self._scope)), [ast.Return(self._hook("calls.recorded"))], []
+        )
+        leave = _placed(ast.Expr(self._hook("calls.leave")), last)
         return [_placed(skip, first), _placed(ast.Try(self._block(self._scope.body), [], [], [leave]), first)]
 
     def link(self, code: CodeType) -> CodeType:
@@ -58,7 +82,8 @@ class Rewriter:
 
     def _hook(self, name: str, *arguments: ast.expr | Site) -> ast.expr:
         values = [self._constant(value) if isinstance(value, Site) else value for value in arguments]
-        return ast.Call(ast.Attribute(self._constant(self._tracer), name, ast.Load()), values, [])
+        group, _, method = name.partition(".")
+        return ast.Call(ast.Attribute(self._constant(getattr(self._hooks, group)), method, ast.Load()), values, [])
 
     def _block(self, block: list[ast.stmt]) -> list[ast.stmt]:
         return [self._guarded(node) for node in block]
@@ -67,7 +92,7 @@ class Rewriter:
         if isinstance(node, ast.Global | ast.Nonlocal) or getattr(node, "module", "") == "__future__":
             return node
         site = self._scope.site_of[node]
-        return _placed(ast.If(self._hook("at", site), self._statement(copy.copy(node), site), []), node)
+        return _placed(ast.If(self._hook("statements.at", site), self._statement(copy.copy(node), site), []), node)
 
     def _statement(self, node: ast.stmt, site: Site) -> list[ast.stmt]:
         match node:
@@ -75,47 +100,51 @@ class Rewriter:
                 return self._loop(node, site)
             case ast.If():
                 node.test = ast.IfExp(
-                    self._hook("decided", site), self._hook("branch", site), self._expression(node.test)
+                    self._hook("statements.decided", site),
+                    self._hook("statements.branch", site),
+                    self._expression(node.test),
                 )
                 node.body, node.orelse = self._block(node.body), self._block(node.orelse)
             case ast.With():
                 node.items = [self._expression(item) for item in node.items]
                 node.body = self._block(node.body)
             case ast.Try():
-                node.body = [*self._block(node.body), _placed(ast.Expr(self._hook("attempted", site)), node)]
+                node.body = [*self._block(node.body), _placed(ast.Expr(self._hook("statements.attempted", site)), node)]
                 node.handlers = [self._handler(handler) for handler in node.handlers]
                 node.orelse, node.finalbody = self._block(node.orelse), self._block(node.finalbody)
             case ast.Match():
                 node.subject = self._expression(node.subject)
                 node.cases = [ast.match_case(case.pattern, case.guard, self._block(case.body)) for case in node.cases]
             case ast.Return(value=ast.expr() as value):
-                node.value = ast.copy_location(self._hook("result", self._expression(value)), value)
+                node.value = ast.copy_location(self._hook("statements.result", self._expression(value)), value)
             case ast.Expr() if self._scope.body is self._scope.module.body and site.node is self._scope.body[-1]:
-                node.value = ast.copy_location(self._hook("result", self._expression(node.value)), node)
+                node.value = ast.copy_location(self._hook("statements.result", self._expression(node.value)), node)
             case _:
                 node = self._expression(node)
         if site.is_compound or site.is_jump:
             return [node]
-        return [ast.Try([node], [ast.ExceptHandler(self._hook("forgiven"), None, [ast.Pass()])], [], [])]
+        return [ast.Try([node], [ast.ExceptHandler(self._hook("statements.forgiven"), None, [ast.Pass()])], [], [])]
 
     def _loop(self, node: ast.For | ast.While, site: Site) -> list[ast.stmt]:
-        body, test = self._block(node.body), self._hook("more", site)
+        body, test = self._block(node.body), self._hook("loops.more", site)
         source: ast.expr = ast.Constant(None)
         if isinstance(node, ast.For):
-            source = ast.IfExp(self._hook("decided", site), source, self._counted(node.iter))
-            body.insert(0, ast.If(self._hook("has_item"), [ast.Assign([node.target], self._hook("take"))], []))
+            source = ast.IfExp(self._hook("statements.decided", site), source, self._counted(node.iter))
+            body.insert(
+                0, ast.If(self._hook("loops.has_item"), [ast.Assign([node.target], self._hook("loops.take"))], [])
+            )
         else:
-            tested = self._hook("tested", self._expression(node.test))
-            test = ast.BoolOp(ast.And(), [test, ast.BoolOp(ast.Or(), [self._hook("is_inside"), tested])])
+            tested = self._hook("loops.tested", self._expression(node.test))
+            test = ast.BoolOp(ast.And(), [test, ast.BoolOp(ast.Or(), [self._hook("loops.is_inside"), tested])])
         loop = ast.While(test, body, self._block(node.orelse))
-        close = ast.Expr(self._hook("close", site))
-        return [ast.Try([ast.Expr(self._hook("open", site, source)), loop], [], [], [close])]
+        close = ast.Expr(self._hook("loops.close", site))
+        return [ast.Try([ast.Expr(self._hook("loops.open", site, source)), loop], [], [], [close])]
 
     def _handler(self, node: ast.ExceptHandler) -> ast.ExceptHandler:
-        caught = self._hook("catches", self._scope.site_of[node], node.type or self._constant(BaseException))
+        caught = self._hook("statements.catches", self._scope.site_of[node], node.type or self._constant(BaseException))
         return ast.copy_location(ast.ExceptHandler(_placed(caught, node), node.name, self._block(node.body)), node)
 
-    def _expression(self, node: Any) -> Any:
+    def _expression(self, node: object) -> Any:
         """A rewritten copy: the scope's own tree stays as it was, for analysis."""
         if isinstance(node, list):
             return [self._expression(item) for item in node]
@@ -133,30 +162,32 @@ class Rewriter:
         name = last_name(original.func)
         sources = drawn_from(original)
         node.args[: len(sources)] = map(self._counted, sources)
-        node.func = ast.copy_location(self._hook("backward" if name == "backward" else "call", node.func), node.func)
+        node.func = ast.copy_location(
+            self._hook("calls.backward" if name == "backward" else "calls.call", node.func), node.func
+        )
         return node
 
     def _counted(self, source: ast.expr) -> ast.expr:
         """An iterator that has a name outlives this statement, so its position is part of the state."""
         changed: ast.expr = self._expression(source)
         is_named = isinstance(source, ast.Name | ast.Attribute | ast.Subscript)
-        return ast.copy_location(self._hook("counted", changed), source) if is_named else changed
+        return ast.copy_location(self._hook("calls.counted", changed), source) if is_named else changed
 
     def _comprehension(self, original: Comprehension) -> ast.expr:
         node, first = copy.copy(original), self._scope.site_of[original.generators[0]]
         node.generators = []
         for generator in original.generators:
-            source = self._hook("iterate", self._scope.site_of[generator], self._counted(generator.iter))
+            source = self._hook("comprehensions.iterate", self._scope.site_of[generator], self._counted(generator.iter))
             tests: list[ast.expr] = [
-                ast.BoolOp(ast.Or(), [self._hook("is_inside"), self._expression(test)]) for test in generator.ifs
+                ast.BoolOp(ast.Or(), [self._hook("loops.is_inside"), self._expression(test)]) for test in generator.ifs
             ]
             node.generators.append(ast.comprehension(generator.target, source, tests, 0))
         if isinstance(node, ast.DictComp):
-            node.key = self._hook("keep", first, self._expression(node.key))
-            node.value = self._hook("keep", first, self._expression(node.value))
+            node.key = self._hook("comprehensions.keep", first, self._expression(node.key))
+            node.value = self._hook("comprehensions.keep", first, self._expression(node.value))
         else:
-            node.elt = self._hook("keep", first, self._expression(node.elt))
-        return ast.copy_location(self._hook("collected", first, node), original)
+            node.elt = self._hook("comprehensions.keep", first, self._expression(node.elt))
+        return ast.copy_location(self._hook("comprehensions.collected", first, node), original)
 
 
 def _placed(node: _Located, where: ast.stmt | ast.ExceptHandler) -> _Located:

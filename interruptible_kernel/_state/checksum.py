@@ -16,8 +16,10 @@ from typing import Any
 import torch
 from zlib_ng import zlib_ng
 
-from . import fingerprint, iterators, kinds, native, randomness, sharded, values
-from .kinds import Kind
+from .. import _log
+from . import fingerprint, iterator_insides
+from .objects import kinds, members, native, randomness, sharded, values
+from .objects.kinds import Kind
 
 LARGEST_MAP = 2**28  # bytes; a larger memory map is treated as a file, and is neither read whole nor stored
 _BLOCK = 2**26
@@ -32,10 +34,11 @@ def checksum(value: object) -> int | None:
         except _HasSets:
             return _SetSummer().sum(value)
     except Exception:  # an unknown is an answer: the caller then saves the object, or names it
+        _log.ignored("taking a checksum")
         return None
 
 
-def mapping_of(array: Any) -> mmap.mmap | None:
+def mapping_of(array: object) -> mmap.mmap | None:
     """The mapped file that a NumPy array lies in."""
     while hasattr(array, "base"):
         array = array.base
@@ -47,10 +50,12 @@ def is_on_disk(array: Any) -> bool:
 
 
 class _HasSets(Exception):
-    pass
+    """Tells `checksum` to start again with the slower pickler."""
 
 
 class _Sink:
+    """A file that keeps only a CRC of what is written to it."""
+
     total = 0
 
     def write(self, data: bytes) -> None:
@@ -58,6 +63,8 @@ class _Sink:
 
 
 class _Summer(pickle.Pickler):
+    """Pickles a summary of each object into a sink."""
+
     def __init__(self) -> None:
         self._sink = _Sink()
         super().__init__(self._sink, protocol=3)  # the last in which a set is written by naming its class
@@ -72,7 +79,7 @@ class _Summer(pickle.Pickler):
             self.dump(value)
         return self._sink.total
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if value is tuple:
             return NotImplemented
         if value is set or value is frozenset:
@@ -82,12 +89,12 @@ class _Summer(pickle.Pickler):
     def _meet_a_set(self) -> None:
         raise _HasSets
 
-    def _summary(self, value: Any) -> Any:
+    def _summary(self, value: Any) -> object:
         kind = kinds.kind_of(value)
         if kind is Kind.TENSOR:
-            return _of_tensor(value), kinds.extras(value, kind)
+            return _of_tensor(value), members.extras(value, kind)
         if kind is Kind.ARRAY:
-            return _of_array(value), kinds.extras(value, kind)
+            return _of_array(value), members.extras(value, kind)
         if kind is Kind.VALUE:
             return bytes(value) if isinstance(value, bytes) else values.encode(value)
         if id(value) in self._met:
@@ -95,21 +102,21 @@ class _Summer(pickle.Pickler):
         self._met[id(value)] = len(self._met), value
         match kind:
             case Kind.TABLE:
-                return kinds.table_parts(value)
+                return members.table_parts(value)
             case Kind.RANDOM:
                 return randomness.state_of(value)
             case Kind.CODE | Kind.IGNORED | Kind.FILE:
                 return values.name_of(value if kind is Kind.CODE else type(value))
             case Kind.WRAPPER:
                 return [kinds.unwrapped(value)]
-            case Kind.ITERATOR if not kinds.parts(value, kind):
-                if not iterators.is_pure(value) or (position := iterators.position(value)) is None:
+            case Kind.ITERATOR if not members.parts(value, kind):
+                if not iterator_insides.is_pure(value) or (position := iterator_insides.position(value)) is None:
                     raise TypeError("its state cannot be read")
                 return position
             case Kind.SEQUENCE:
-                return set(value) if isinstance(value, set | frozenset) else list(value), kinds.extras(value, kind)
+                return set(value) if isinstance(value, set | frozenset) else list(value), members.extras(value, kind)
         hidden = native.contents(value) if kinds.has_native_state(value) else None
-        return type(value).__name__, kinds.parts(value, kind), kinds.extras(value, kind), hidden
+        return type(value).__name__, members.parts(value, kind), members.extras(value, kind), hidden
 
 
 class _SetSummer(_Summer):
@@ -122,7 +129,7 @@ class _SetSummer(_Summer):
         pass
 
 
-def _of_tensor(tensor: torch.Tensor) -> Any:
+def _of_tensor(tensor: torch.Tensor) -> object:
     if tensor.is_meta or kinds.is_lazy(tensor):
         return None
     if tensor.is_nested:
@@ -142,7 +149,7 @@ def _of_tensor(tensor: torch.Tensor) -> Any:
     return header, total
 
 
-def _of_array(array: Any) -> Any:
+def _of_array(array: Any) -> object:
     numpy, header = sys.modules["numpy"], f"{array.dtype}{array.shape}"
     if is_on_disk(array):
         return header, fingerprint.digest(array.view(numpy.memmap))

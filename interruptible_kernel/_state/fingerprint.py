@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from zlib_ng import zlib_ng
 
-from . import kinds, sharded, values
-from .kinds import Kind
+from .objects import kinds, members, sharded, values
+from .objects.kinds import Kind
 
 QUICK = 2**24  # bytes read in full; more is sampled
 THOROUGH = 2**30  # the same for an input of format 1
@@ -39,6 +39,8 @@ def byte_count(value: Any) -> int:
 
 
 class _Digest:
+    """A running CRC of samples."""
+
     def __init__(self, limit: int) -> None:
         self._limit, self._sum = limit, 0
 
@@ -61,7 +63,7 @@ class _Digest:
         elif kind in (Kind.SEQUENCE, Kind.MAPPING):
             self._items(value.items() if kind is Kind.MAPPING else value, len(value), depth)
         elif kind is Kind.INSTANCE:
-            self._items(kinds.attributes(value).items(), 0, depth)
+            self._items(members.attributes(value).items(), 0, depth)
         return self._sum
 
     def _feed(self, data: Any) -> None:

@@ -9,9 +9,12 @@ from typing import Any
 
 import torch
 
-from . import fingerprint, kinds, packing
-from .kinds import SCALARS, Kind
-from .marks import NOT_A_SETTING, is_bulk, is_mapped, setting
+from . import fingerprint
+from .graph import packing
+from .objects import kinds, members
+from .objects.kinds import SCALARS, Kind
+from .samples import is_bulk, is_mapped
+from .settings import NOT_A_SETTING, setting
 
 _DATA = (Kind.TENSOR, Kind.ARRAY, Kind.TABLE, Kind.SCALAR, Kind.VALUE)
 _CONTAINERS = (Kind.SEQUENCE, Kind.MAPPING)
@@ -20,9 +23,11 @@ _DEEPEST = 8
 
 @dataclass(eq=False)
 class Leaf:
+    """One piece of data, with every path that leads to it."""
+
     value: Any
     paths: list[str] = field(default_factory=list)
-    holders: list[tuple[Any, Any]] = field(default_factory=list)  # each owner, and its key or attribute
+    holders: list[tuple[object, Any]] = field(default_factory=list)  # each owner, and its key or attribute
     variables: set[str] = field(default_factory=set)
 
     @property
@@ -59,25 +64,28 @@ class Leaf:
         elif is_alike and kind is Kind.TABLE and hasattr(value, "index"):
             value.__init__(saved)
         elif is_alike and isinstance(value, list | set | collections.deque):
-            kinds.refill(value, list(saved))
+            members.refill(value, list(saved))
         elif is_alike and isinstance(value, dict):
             value.clear()
             for key, item in saved.items():
-                kinds.set_part(value, key, item)
+                members.set_part(value, key, item)
         elif any(isinstance(owner, tuple | set | frozenset) for owner, _ in self.holders):
             return False
         else:
             for owner, key in self.holders:
-                owner.__setitem__(key, saved) if isinstance(owner, list) else kinds.set_part(owner, key, saved)
+                owner.__setitem__(key, saved) if isinstance(owner, list) else members.set_part(owner, key, saved)
             self.value = saved
         return True
 
 
-def under(names: Iterable[str], namespace: dict[str, Any], closed: Collection[int]) -> list[Leaf]:
+def under(names: Iterable[str], namespace: dict[str, object], closed: Collection[int]) -> list[Leaf]:
     """Weights and settings are left out, and so is all that lies in an object whose id is in `closed`."""
     found: dict[object, Leaf] = {}
     for name in sorted(names):
-        pending, met = collections.deque([(namespace[name], name, namespace, name, 0)]), set()
+        pending = collections.deque[tuple[object, str, object, object, int]](
+            [(namespace[name], name, namespace, name, 0)]
+        )
+        met = set()
         while pending:
             value, path, owner, key, depth = pending.popleft()
             kind = kinds.kind_of(value)
@@ -92,7 +100,7 @@ def under(names: Iterable[str], namespace: dict[str, Any], closed: Collection[in
                 leaf.variables.add(name)
             if not is_number and depth < _DEEPEST and id(value) not in met:
                 met.add(id(value))
-                parts = kinds.extras(value, kind) | ({} if is_leaf else _parts(value, kind))
+                parts = members.extras(value, kind) | ({} if is_leaf else _parts(value, kind))
                 named = [(step, one) for step, one in parts.items() if type(step) in SCALARS and str(step)[:1] != "<"]
                 pending += [(one, f"{path}.{step}", value, step, depth + 1) for step, one in named]
     return list(found.values())
@@ -104,20 +112,20 @@ def ids_under(roots: Iterable[Any]) -> set[int]:
     for _ in range(_DEEPEST):
         level = [value for value in level if type(value) not in SCALARS and id(value) not in found]
         found.update(map(id, level))
-        deeper: list[Any] = []
+        deeper: list[object] = []
         for value in level:
             if (kind := kinds.kind_of(value)) in _CONTAINERS and is_bulk(value, kind):
                 found.update(map(id, value))
             elif kind in (*_CONTAINERS, Kind.INSTANCE, Kind.MODULE):
-                deeper += kinds.parts(value, kind).values()
+                deeper += members.parts(value, kind).values()
         level = deeper
     return found
 
 
-def _parts(value: Any, kind: Kind) -> dict[Any, Any]:
+def _parts(value: object, kind: Kind) -> dict[object, object]:
     if kinds.is_tunable(value) or kind not in (*_CONTAINERS, Kind.INSTANCE, Kind.MODULE, Kind.CODE):
         return {}
-    parts = kinds.parts(value, kind)
+    parts = members.parts(value, kind)
     if kind is Kind.MODULE:  # every checkpoint holds the buffers
         return {name: part for name, part in parts.items() if name not in vars(value)["_buffers"]}
     if isinstance(value, torch.utils.data.Subset) and not isinstance(value.dataset, torch.utils.data.Subset):
@@ -136,11 +144,11 @@ def _is_weights(value: Any) -> bool:
     return (is_tensor and (value.requires_grad or isinstance(value, torch.nn.Parameter))) or is_mapped(value)
 
 
-def _is_one_piece(value: Any, kind: Kind, closed: Collection[int]) -> bool:
+def _is_one_piece(value: object, kind: Kind, closed: Collection[int]) -> bool:
     """Samples, as opposed to a few datasets or loaders, or a mix of data and settings."""
     if is_bulk(value, kind):
         return True
-    items = list(kinds.parts(value, kind).values())
+    items = list(members.parts(value, kind).values())
     if kind is Kind.MAPPING and len(items) < packing.FROM and len({type(item) for item in items}) > 1:
         return False
     is_picked = any(id(item) in closed for item in items if kinds.kind_of(item) is Kind.INSTANCE)
@@ -150,7 +158,7 @@ def _is_one_piece(value: Any, kind: Kind, closed: Collection[int]) -> bool:
 def _is_plain(value: object, depth: int, takes_objects: bool) -> bool:
     kind = kinds.kind_of(value)
     if kind in _CONTAINERS and depth < 4:
-        return all(_is_plain(part, depth + 1, takes_objects) for part in list(kinds.parts(value, kind).values())[:16])
+        return all(_is_plain(part, depth + 1, takes_objects) for part in list(members.parts(value, kind).values())[:16])
     return (kind in _DATA and not _is_weights(value)) or (takes_objects and kind is Kind.INSTANCE)
 
 
@@ -158,9 +166,9 @@ def _length(value: Any) -> int:
     return 1 if hasattr(value, "shape") else len(value)
 
 
-def _size(value: Any, depth: int) -> int:
+def _size(value: object, depth: int) -> int:
     kind = kinds.kind_of(value)
     if kind not in (*_CONTAINERS, Kind.INSTANCE) or depth > 4:
         return fingerprint.byte_count(value)
-    parts = list(kinds.parts(value, kind).values())
+    parts = list(members.parts(value, kind).values())
     return 64 + sum(_size(part, depth + 1) for part in parts[:8]) * len(parts) // max(1, len(parts[:8]))

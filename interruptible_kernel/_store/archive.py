@@ -60,13 +60,13 @@ class _Index(pickle.Pickler):
         buffer = io.BytesIO()
         super().__init__(buffer, protocol=2)
         self.members: list[Any] = []
-        self._places: dict[int, tuple[Any, ...]] = {}
+        self._places: dict[int, tuple[object, ...]] = {}
         self._keys: dict[int, int] = {}
         same_view: dict[int, torch.Tensor] = {}
         for region in copies.regions([tensor for tensor in copies.tensors_in(contents) if tensor.dtype in _STORAGES]):
             storage = _Stored(region, len(self.members))
             self.members.append(region)
-            views: dict[tuple[Any, ...], torch.Tensor] = {}
+            views: dict[tuple[object, ...], torch.Tensor] = {}
             for tensor in region.tensors:
                 view = region.view(tensor)
                 same_view[id(tensor)] = views.setdefault(view, tensor)
@@ -77,12 +77,12 @@ class _Index(pickle.Pickler):
         )
         self.pickled = buffer.getvalue()
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if type(value) is torch.Tensor and id(value) in self._places:
             return torch._utils._rebuild_tensor_v2, (*self._places[id(value)], False, collections.OrderedDict())
         return NotImplemented
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: object) -> object:
         if type(value) is _Stored:
             return value.identity
         if not isinstance(value, torch.TypedStorage | torch.UntypedStorage):
@@ -98,6 +98,8 @@ class _Index(pickle.Pickler):
 
 
 class _Stored:
+    """Stands for a region of memory in the pickle, as a storage would."""
+
     def __init__(self, region: copies.Region, key: int) -> None:
         first = region.tensors[0]
         self.identity = (
@@ -110,6 +112,8 @@ class _Stored:
 
 
 class _Zip:
+    """A zip archive with aligned members and no compression."""
+
     def __init__(self, file: DirectFile) -> None:
         self._file, self._checksum = file, 0
         self._directory: list[bytes] = []

@@ -7,6 +7,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from .. import _log
+
 
 def partial_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
@@ -21,14 +23,14 @@ def replacing(path: Path) -> Iterator[Path]:
         _sync(temporary, os.O_RDWR)
         os.replace(temporary, path)
     except BaseException:
-        with contextlib.suppress(OSError):
+        with _log.ignoring(OSError, "removing a partial file"):
             temporary.unlink()
         raise
     sync_folder(path.parent)
 
 
 def sync_folder(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # Windows and some network drives cannot
+    with _log.ignoring(OSError, "syncing a folder"):  # Windows and some network drives cannot
         _sync(folder, os.O_RDONLY)
 
 

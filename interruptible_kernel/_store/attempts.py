@@ -11,7 +11,6 @@ A file is entered in attempt.json before it is written, and only entered files a
 
 from __future__ import annotations
 
-import contextlib
 import glob
 import json
 import re
@@ -21,7 +20,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from .. import _text
+from .. import _log, _text
 from .._errors import CheckpointError
 from .atomic import partial_path, replacing, sync_folder
 from .lock import FolderLock
@@ -34,7 +33,9 @@ _CHECKPOINT = re.compile(r"step-(\d{6,})\.pt")
 
 
 @dataclass(frozen=True)
-class Saved:
+class CheckpointEntry:
+    """One checkpoint, as attempt.json lists it."""
+
     file: str
     step: int
     time: float
@@ -45,22 +46,29 @@ class Saved:
 
 @dataclass
 class Attempt:
+    """One try at a run, with its resumes: a folder of checkpoints."""
+
     folder: Path
     started: float = field(default_factory=time.time)
     cell: str = ""  # a digest of the cell's code
     notebook: str = ""  # its file, where the front end names one
-    entries: list[Saved] = field(default_factory=list)
+    entries: list[CheckpointEntry] = field(default_factory=list)
 
     @classmethod
     def read(cls, folder: Path) -> Attempt:
         try:
             record = json.loads((folder / _MANIFEST).read_bytes())
-            entries = [Saved(**entry) for entry in record["checkpoints"] if _CHECKPOINT.fullmatch(entry["file"])]
+            entries = [
+                CheckpointEntry(**entry) for entry in record["checkpoints"] if _CHECKPOINT.fullmatch(entry["file"])
+            ]
             return cls(folder, float(record["started"]), str(record["cell"]), str(record["notebook"]), entries)
         except (OSError, ValueError, KeyError, TypeError):
+            _log.ignored("reading attempt.json")
             # The checkpoints stand alone, so a lost list costs nothing but what it knew about them.
             found = [(path, _CHECKPOINT.fullmatch(path.name)) for path in folder.glob("step-*.pt")]
-            entries = [Saved(path.name, int(match[1]), path.stat().st_mtime) for path, match in found if match]
+            entries = [
+                CheckpointEntry(path.name, int(match[1]), path.stat().st_mtime) for path, match in found if match
+            ]
             return cls(folder, folder.stat().st_mtime, entries=sorted(entries, key=lambda entry: entry.step))
 
     @property
@@ -68,12 +76,12 @@ class Attempt:
         return int(self.folder.name.removeprefix("attempt-"))
 
     @property
-    def checkpoints(self) -> list[Saved]:
+    def checkpoints(self) -> list[CheckpointEntry]:
         """Those on disk and not known to be damaged, oldest first."""
         return [entry for entry in self.entries if not entry.damaged and (self.folder / entry.file).is_file()]
 
     @property
-    def last(self) -> Saved | None:
+    def last(self) -> CheckpointEntry | None:
         return next(reversed(self.checkpoints), None)
 
     def new_side_folder(self, step: int) -> Path:
@@ -81,7 +89,7 @@ class Attempt:
         name = _file_name(step)
         self.folder.mkdir(parents=True, exist_ok=True)
         if all(entry.file != name for entry in self.entries):
-            self._record([*self.entries, Saved(name, step, time.time())])
+            self._record([*self.entries, CheckpointEntry(name, step, time.time())])
         folder = (self.folder / name).with_suffix(f".{secrets.token_hex(4)}.shards")
         folder.mkdir()
         return folder
@@ -89,7 +97,7 @@ class Attempt:
     def add(
         self, step: int, write: Callable[[Path], None], *, finite: bool, finished: bool, side_folder: Path | None = None
     ) -> Path:
-        entry, before = Saved(_file_name(step), step, time.time(), finite, finished), self.entries
+        entry, before = CheckpointEntry(_file_name(step), step, time.time(), finite, finished), self.entries
         others = [old for old in before if old.file != entry.file]
         replaces = any(old.file == entry.file for old in self.checkpoints)
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -119,8 +127,8 @@ class Attempt:
             _clear(folder)
         return deleted
 
-    def mark_damaged(self, damaged: Saved) -> None:
-        self.entries = [Saved(**{**asdict(e), "damaged": True}) if e == damaged else e for e in self.entries]
+    def mark_damaged(self, damaged: CheckpointEntry) -> None:
+        self.entries = [CheckpointEntry(**{**asdict(e), "damaged": True}) if e == damaged else e for e in self.entries]
 
     def clear_leftovers(self) -> None:
         for name in [_MANIFEST, *(entry.file for entry in self.entries)]:
@@ -131,7 +139,7 @@ class Attempt:
         self.prune(0)
         for name in (METRICS, OUTPUT, _MANIFEST, *(path.name for path in self.set_up_files())):
             _delete(self.folder / name)
-        with contextlib.suppress(OSError):
+        with _log.ignoring(OSError, "removing an attempt's folder"):
             self.folder.rmdir()
 
     def set_up_files(self) -> list[Path]:
@@ -140,7 +148,7 @@ class Attempt:
     def save_manifest(self) -> None:
         self._record(self.entries)
 
-    def _record(self, entries: list[Saved]) -> None:
+    def _record(self, entries: list[CheckpointEntry]) -> None:
         record = {"started": self.started, "cell": self.cell, "notebook": self.notebook}
         with replacing(self.folder / _MANIFEST) as temporary:
             temporary.write_text(json.dumps({**record, "checkpoints": list(map(asdict, entries))}, indent=1))
@@ -148,6 +156,8 @@ class Attempt:
 
 
 class RunFolder:
+    """All the attempts under one name."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock: FolderLock | None = None
@@ -235,7 +245,7 @@ def _clear(side_folder: Path, *, but_for_shards: bool = False) -> None:
     for pattern in ("rank-*.part", ".rank-*.partial", *([] if but_for_shards else ["__*.distcp", ".metadata*"])):
         for path in side_folder.glob(pattern):
             _delete(path)
-    with contextlib.suppress(OSError):
+    with _log.ignoring(OSError, "removing a folder of shards"):
         side_folder.rmdir()
 
 
@@ -243,5 +253,6 @@ def _delete(path: Path) -> bool:
     try:
         path.unlink()
     except OSError:
+        _log.ignored("deleting a file")
         return False
     return True

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 
-def tensors_in(contents: Any) -> Iterator[torch.Tensor]:
+def tensors_in(contents: object) -> Iterator[torch.Tensor]:
     if isinstance(contents, torch.Tensor):
         yield contents
     elif isinstance(contents, dict | list | tuple):
@@ -18,7 +18,7 @@ def tensors_in(contents: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(item)
 
 
-def replace_tensors(contents: Any, replacement: Callable[[torch.Tensor], Any]) -> Any:
+def replace_tensors(contents: object, replacement: Callable[[torch.Tensor], object]) -> Any:
     if isinstance(contents, torch.Tensor):
         return replacement(contents)
     if isinstance(contents, dict):

@@ -6,13 +6,14 @@ Network and FUSE drives, macOS and Windows refuse it, and get ordinary writes fr
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import errno
 import mmap
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+
+from .. import _log
 
 BUFFER_BYTES = 2**22
 _BLOCK = 4096
@@ -25,12 +26,14 @@ def address_of(buffer: mmap.mmap) -> int:
 def huge_pages(size: int) -> mmap.mmap:
     """Where the system has them. From small pages, a direct write reaches the disk in many short requests."""
     buffer = mmap.mmap(-1, size, **({"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}))
-    with contextlib.suppress(AttributeError, OSError):
+    with _log.ignoring((AttributeError, OSError), "asking for huge pages"):
         buffer.madvise(mmap.MADV_HUGEPAGE)
     return buffer
 
 
 class DirectFile:
+    """A file that is written once, from its start to its end."""
+
     def __init__(self, path: Path) -> None:
         self.position = 0
         self._path, self._is_direct = path, hasattr(os, "O_DIRECT")
@@ -61,7 +64,7 @@ class DirectFile:
         os.ftruncate(self._descriptor, self.position)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
+        with _log.ignoring(OSError, "closing a file whose writing has failed"):
             self._wait()
         self._pool.shutdown()
         os.close(self._descriptor)
@@ -74,7 +77,7 @@ class DirectFile:
     def _open(self, flags: int) -> int:
         flags |= os.O_WRONLY | getattr(os, "O_BINARY", 0)
         if self._is_direct:
-            with contextlib.suppress(OSError):
+            with _log.ignoring(OSError, "opening a file for direct I/O"):
                 return os.open(self._path, flags | os.O_DIRECT, 0o666)
         self._is_direct = False
         return os.open(self._path, flags, 0o666)

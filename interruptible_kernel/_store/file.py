@@ -17,6 +17,7 @@ from .._errors import CheckpointError, DamagedCheckpoint
 from . import archive
 from .atomic import replacing
 
+Contents = dict[str, Any]  # as `torch.load` gives a checkpoint
 FORMAT = 2
 MAX_PICKLE_BYTES = 64 * 2**20
 MAX_RECORD_BYTES = 2**29
@@ -30,18 +31,18 @@ _TOO_MANY = (
 _MAPPED_FROM = 2**26  # bytes; a larger file is mapped, not read
 
 
-def write(path: Path, contents: dict[str, Any]) -> None:
+def write(path: Path, contents: Contents) -> None:
     """Refuses what `read` would refuse, so that nothing is reported as saved that cannot be had back."""
     whole = {"format": FORMAT, **contents}
-    moments = [part for part in (whole, whole.get("loop_end")) if isinstance(part, dict)]
-    if any(moment["run"].nbytes > MAX_RECORD_BYTES for moment in moments if "run" in moment):
+    states = [part for part in (whole, whole.get("loop_end")) if isinstance(part, dict)]
+    if any(saved_state["run"].nbytes > MAX_RECORD_BYTES for saved_state in states if "run" in saved_state):
         raise CheckpointError(_TOO_MANY)
     with replacing(path) as temporary:
         if not archive.write(temporary, whole, MAX_PICKLE_BYTES):
             raise CheckpointError(_TOO_MANY)
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path) -> Contents:
     """The verified contents, with every tensor on the CPU."""
     name = _text.path(path)
     try:

@@ -19,6 +19,8 @@ _held: set[Path] = set()
 
 
 class FolderLock:
+    """Held from its construction until `release`."""
+
     def __init__(self, folder: Path) -> None:
         self._path = (folder / ".lock").resolve()
         if self._path in _held:

@@ -36,6 +36,8 @@ class Piece:
 
 
 class Writer:
+    """Each rank writes its own file, and rank zero the index."""
+
     def __init__(self, folder: Path, pieces_of_ranks: list[list[Piece]]) -> None:
         from torch.distributed.checkpoint import FileSystemWriter, SavePlan
         from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
@@ -74,6 +76,8 @@ class Writer:
 
 
 class Reader:
+    """Reads parts of sharded tensors, by the checkpoint's index."""
+
     def __init__(self, checkpoint: Path, index: dict[str, Any]) -> None:
         if any(Path(name).name != name or name == ".." for name in (index["folder"], *index["files"])):
             raise ValueError("it names a file outside its own folder")
@@ -118,6 +122,8 @@ class Reader:
 
 @dataclass
 class _Planner:
+    """The one method of torch's `SavePlanner` that its writer calls."""
+
     tensors: Mapping[str, torch.Tensor]
 
     def resolve_data(self, item: Any) -> torch.Tensor:

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from .. import _log
 from . import copies
 from .direct import address_of, huge_pages
 
@@ -24,6 +25,8 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Staging:
+    """Belongs to the training thread, which joins a helper thread before it touches the memory again."""
+
     def __init__(self) -> None:
         self._memory: torch.Tensor | None = None
         self._work: threading.Thread | None = None
@@ -42,7 +45,7 @@ class Staging:
             return
         self.release()
         buffer = huge_pages(int(size * _HEADROOM) + 2**16)
-        with contextlib.suppress(AttributeError, OSError):
+        with _log.ignoring((AttributeError, OSError), "keeping the staging memory out of forks"):
             # Or each new loader worker would share it, and the next copy would fault on every page.
             buffer.madvise(mmap.MADV_DONTFORK)
         with torch.inference_mode(False):  # or it could be written to in that mode only
@@ -96,12 +99,13 @@ class Staging:
         try:
             torch._foreach_copy_(views, sources)
         except Exception:  # `copy` then copies them itself, and reports the error if it meets it too
+            _log.ignored("copying ahead")
             self._has_failed = True
 
     def forget_head_start(self) -> None:
         self._ahead, self._used = {}, 0
 
-    def copy(self, contents: Any) -> Callable[[], Any]:
+    def copy(self, contents: object) -> Callable[[], Any]:
         """Copy the tensors now. The result builds the contents round the copies, and can wait for another thread."""
         tensors = list({id(tensor): tensor for tensor in copies.tensors_in(contents)}.values())
         regions = copies.regions(tensors)
@@ -167,7 +171,7 @@ def _aligned(size: int) -> int:
     return -(-size // 64) * 64
 
 
-_streams: dict[torch.device, Any] = {}
+_streams: dict[torch.device, object] = {}
 
 
 def _side_stream(device: torch.device) -> Any:

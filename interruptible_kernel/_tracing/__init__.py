@@ -1,1 +1,1 @@
-"""What the running code is seen to do."""
+"""Follows the running cell: its open functions and loops, its steps, and the statements that built things."""

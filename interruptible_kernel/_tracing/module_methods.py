@@ -9,19 +9,20 @@ from __future__ import annotations
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
-from .._state import hooks, kinds
+from .._state.objects import hooks, kinds
 
 _RUNS_A_MODEL = frozenset({"forward", "_wrapped_call_impl", "_call_impl", "backward"})
 
 
 class ModuleMethods:
+    """Watches the methods that one statement calls."""
+
     def __init__(self, on_work: Callable[[], None]) -> None:
         self._on_work = on_work
-        self._modules: list[tuple[torch.nn.Module, list[Any]]] = []
+        self._modules: list[tuple[torch.nn.Module, list[object]]] = []
 
     def watch(self, module: torch.nn.Module) -> None:
         if "_modules" not in vars(module):
@@ -48,6 +49,6 @@ class ModuleMethods:
             self._on_work()
 
 
-def _make_up(module: torch.nn.Module) -> list[Any]:
+def _make_up(module: torch.nn.Module) -> list[object]:
     layers = [(id(layer), len(hooks.of(layer))) for layer in module.modules()]
     return [*layers, *((id(one), kinds.is_lazy(one) or one.shape) for one in module.parameters())]

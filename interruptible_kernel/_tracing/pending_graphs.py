@@ -9,24 +9,27 @@ from __future__ import annotations
 import time
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 
-from .._state import autograd
+from .._state.objects import autograd
 
-_PATIENCE = 5.0  # seconds
+_LONGEST_WAIT = 5.0  # seconds
 
 
 class PendingGraphs:
+    """One wait at a time, over as many safe points as it takes."""
+
     def __init__(self) -> None:
         self._tensors: list[weakref.ref[torch.Tensor]] = []
         self._leaves: list[torch.Tensor] = []
         self._weights: list[torch.Tensor] = []
-        self._stamps: tuple[Any, Any] = (None, None)
+        self._stamps: tuple[object, object] = (None, None)
         self._since: float | None = None
 
-    def must_wait(self, reachable: Callable[[], Iterable[Any]], *, is_in_a_step_loop: bool, may_evaluate: bool) -> bool:
+    def must_wait(
+        self, reachable: Callable[[], Iterable[object]], *, is_in_a_step_loop: bool, may_evaluate: bool
+    ) -> bool:
         held = [tensor for reference in self._tensors if (tensor := reference()) is not None and _is_pending(tensor)]
         if not held:
             is_waiting = self._look(list(reachable()), may_evaluate)
@@ -34,7 +37,7 @@ class PendingGraphs:
             is_waiting = False
         else:
             is_due = is_in_a_step_loop and _stamp(self._weights) == self._stamps[1]  # nothing has learnt yet
-            is_waiting = is_due or time.monotonic() - (self._since or 0) < _PATIENCE
+            is_waiting = is_due or time.monotonic() - (self._since or 0) < _LONGEST_WAIT
         if not is_waiting:
             for tensor in held:
                 autograd.note_left_over(tensor)
@@ -44,13 +47,13 @@ class PendingGraphs:
     def release(self) -> None:
         self._tensors, self._leaves, self._weights, self._since = [], [], [], None
 
-    def _look(self, values: list[Any], may_evaluate: bool) -> bool:
+    def _look(self, values: list[object], may_evaluate: bool) -> bool:
         """A run that is never without a graph gets its checkpoint after one update."""
         pending = [value for value in values if isinstance(value, torch.Tensor) and _is_pending(value)]
         is_evaluating = may_evaluate and torch.is_grad_enabled() and any(map(_is_in_eval_mode, values))
         if not pending or is_evaluating or (self._since and _stamp(self._weights) != self._stamps[1]):
             return False
-        if self._since and time.monotonic() - self._since > _PATIENCE:
+        if self._since and time.monotonic() - self._since > _LONGEST_WAIT:
             return False
         self._tensors, self._leaves = list(map(weakref.ref, pending)), autograd.usable_leaves(pending[0])
         self._weights = [value for value in values if isinstance(value, torch.nn.Parameter)]
@@ -58,7 +61,7 @@ class PendingGraphs:
         return True
 
 
-def holds_a_graph(values: Iterable[Any]) -> bool:
+def holds_a_graph(values: Iterable[object]) -> bool:
     return any(isinstance(value, torch.Tensor) and _is_pending(value) for value in values)
 
 

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import io
 import os
 import re
 import types
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import psutil
 
+from .. import _log
 from .._source.sites import Site, dotted, last_name, walk_scope
-from .._state import kinds
-from .._state.kinds import Kind
-from .._state.marks import Mark, is_mapped
+from .._state.object_registry import TrackedObject
+from .._state.objects import kinds
+from .._state.objects.kinds import Kind
+from .._state.samples import is_mapped
 
 # Calls that only put a path together, so that an argument with them can be worked out an extra time.
 _MAKES_A_PATH = {"join", "joinpath", "format", "str", "fspath", "Path", "abspath", "expanduser", "with_suffix"}
-# Calls that only read, or whose writing the shield holds back by itself.
+# Calls that only read, or whose writing the side-effect guard holds back by itself.
 _IS_HARMLESS = re.compile(
     r"open|print|len|range|(.*\.)?((open_)?memmap|(im)?read\w*|load\w*|from_\w+|exists|is\w+|getsize)"
 )
@@ -29,37 +29,38 @@ ADVICE = "Open it inside the loop in an appending mode, write a file for each pa
 _KEEPS_THE_FILE = {"a", "r+", "r"}
 
 
-def texts_passed(site: Site, variables: Mapping[str, Any]) -> Iterator[str]:
+def texts_passed(site: Site, variables: Mapping[str, object]) -> Iterator[str]:
     """The strings and paths that the statement is about to pass, or has passed, to calls that may write."""
     return evaluated(_arguments(site), variables)
 
 
-def evaluated(arguments: Iterable[types.CodeType], variables: Mapping[str, Any]) -> Iterator[str]:
+def evaluated(arguments: Iterable[types.CodeType], variables: Mapping[str, object]) -> Iterator[str]:
     for code in arguments:
         try:
             value = eval(code, {}, variables)
         except Exception:  # it uses a name that the statement itself binds
+            _log.ignored("working out an argument")
             continue
         if isinstance(value, str | os.PathLike) and len(text := os.fsdecode(value)) < 4096:
             yield text
 
 
 def open_for_writing() -> set[str]:
-    with contextlib.suppress(psutil.Error):
+    with _log.ignoring(psutil.Error, "listing open files"):
         return {file.path for file in psutil.Process().open_files() if getattr(file, "mode", "w") != "r"}
     return set()
 
 
-def started_natively(site: Site, variables: Mapping[str, Any], made: Iterable[Mark]) -> list[str]:
+def started_natively(site: Site, variables: Mapping[str, object], made: Iterable[TrackedObject]) -> list[str]:
     """The files that the statement has begun through a library's own code, and would empty if it ran again."""
-    values = [(mark, mark.get()) for mark in made]
-    handles = [value for mark, value in values if _is_a_native_handle(mark, value)]
+    values = [(tracked, tracked.get()) for tracked in made]
+    handles = [value for tracked, value in values if _is_a_native_handle(tracked, value)]
     if not handles:
         return []
     texts = {*texts_passed(site, variables)}
     if texts & _KEEPS_THE_FILE:
         return []
-    texts |= {setting for mark, _ in values for setting in mark.settings.values() if isinstance(setting, str)}
+    texts |= {setting for tracked, _ in values for setting in tracked.settings.values() if isinstance(setting, str)}
     texts |= {one.filename for one in handles if kinds.kind_of(one) is Kind.FILE and getattr(one, "filename", None)}
     return sorted({os.path.realpath(text) for text in texts if "\0" not in text} & open_for_writing())
 
@@ -70,10 +71,10 @@ def is_a_writable_store(value: object) -> bool:
     return is_native or (is_mapped(value) and value.flags.writeable)  # type: ignore[attr-defined]
 
 
-def _is_a_native_handle(mark: Mark, value: object) -> bool:
-    if mark.kind is Kind.FILE:
+def _is_a_native_handle(tracked: TrackedObject, value: object) -> bool:
+    if tracked.kind is Kind.FILE:
         return type(value).__name__ == "File" and bool(value)  # HDF5; a database is never emptied by opening it
-    return mark.is_watched and mark.digest is None
+    return tracked.is_watched and tracked.digest is None
 
 
 @functools.lru_cache(maxsize=4096)

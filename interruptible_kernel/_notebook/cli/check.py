@@ -17,11 +17,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ... import _text
+from ..._checkpoint.reading import Checkpoint
 from ..._errors import BadInput
-from ..._run.checkpoint import Checkpoint
 from ..._state.checksum import checksum
-from ..._state.compare import Comparison
-from ..._state.marks import same
+from ..._state.graph.compare import Comparison
+from ..._state.settings import same
+from ..._state.walk import variable_of
 from . import headless, ipynb
 from .trial import RESULTS, Plan, Result
 
@@ -31,6 +32,8 @@ _RANDOM = "the random state"
 
 @dataclass
 class Difference:
+    """Where two trials differ."""
+
     loss: str = ""  # the first that differs
     paths: dict[str, int] = field(default_factory=dict)  # each part of the state, and the step at which it was seen to
     in_training: bool = False  # in a loss, a model, an optimizer or the random state
@@ -44,6 +47,8 @@ class Difference:
 
 
 class _Trials:
+    """Runs each kind of trial once, when it is first asked for."""
+
     def __init__(self, notebook: Path, folder: Path) -> None:
         self._notebook, self._folder = notebook, folder
         self._done: dict[str, dict[int, Result]] = {}
@@ -115,9 +120,9 @@ def _judge(cell: int, trials: _Trials) -> tuple[bool, str]:
     if not (difference.loss or difference.paths):
         return True, agreement + announced
     noise = _compare(second, trials.resumed(again=True).get(cell, second))
-    varying = {_variable(path) for path in noise.paths}
-    if not difference.in_training and {_variable(path) for path in difference.paths} <= varying:
-        names = _text.names(sorted({_variable(path) for path in difference.paths}))
+    varying = {variable_of(path) for path in noise.paths}
+    if not difference.in_training and {variable_of(path) for path in difference.paths} <= varying:
+        names = _text.names(sorted({variable_of(path) for path in difference.paths}))
         return True, f"{agreement} Left aside, since they differ in every run, as times do: {names}.{announced}"
     if noise.in_training and (own := _compare(first, trials.undisturbed(again=True).get(cell, first))).in_training:
         return False, (
@@ -157,14 +162,14 @@ def _compare(first: Result, second: Result) -> Difference:
 
 
 def _compare_files(first: Checkpoint, second: Checkpoint, difference: Difference) -> None:
-    one, other = first.moment, second.moment
+    one, other = first.saved_state, second.saved_state
     comparison, paths = Comparison(one.graph, other.graph), []
-    states, other_states = one.states(one.record["random"]), other.states(other.record["random"])
+    states, other_states = one.states(one.record.random), other.states(other.record.random)
     if any(other_states.get(name, state) != state for name, state in states.items()):
         paths.append(_RANDOM)
-    for frame, other_frame in zip(one.record["frames"], other.record["frames"], strict=False):
-        for name in [name for name in frame["variables"] if name in other_frame["variables"]]:
-            paths += comparison.differences(frame["variables"][name], other_frame["variables"][name], name)
+    for frame, other_frame in zip(one.record.frames, other.record.frames, strict=False):
+        for name in [name for name in frame.variables if name in other_frame.variables]:
+            paths += comparison.differences(frame.variables[name], other_frame.variables[name], name)
     learners = {name: state for name, state in first.contents["objects"].items() if name in second.contents["objects"]}
     has_other_weights = any(
         checksum(state) != checksum(second.contents["objects"][name]) for name, state in learners.items()
@@ -182,7 +187,3 @@ def _first_other_loss(first: dict[str, list[float]], second: dict[str, list[floa
             if not same(one, other):
                 return f"at step {step:,}: `{name}` is {one!r} in one and {other!r} in the other"
     return ""
-
-
-def _variable(path: str) -> str:
-    return path.partition(".")[0].partition("[")[0]

@@ -9,23 +9,29 @@ import shlex
 import signal
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.interactiveshell import InteractiveShell
 
 from ... import _text
+from ..._control import runs
+from ..._control.cell import Cell
+from ..._control.control import Control
+from ..._control.options import Options
+from ..._control.runs import Run
+from ..._control.status import State
 from ..._errors import BadInput, Interrupted, TrainingError
-from ..._run import registry
-from ..._run.cell import Cell
-from ..._run.control import Control
-from ..._run.options import Options
-from ..._run.registry import Run
-from ..._run.status import State
-from ..._run.team import Team
+from ..._patches import replace_handler
 from ..._store.attempts import Attempt, RunFolder
-from .. import arguments, extension
-from ..magics import CELL_FLAGS
+from .. import extension
+from ..magics import arguments
+from ..magics.magics import CELL_FLAGS
 from ..notebook import Notebook
 from ..plain_shell import PlainShell
 from . import ipynb
+
+if TYPE_CHECKING:
+    from ..._distributed.ranks import Ranks
 
 FINISHED, FAILED, REFUSED, STOPPED = 0, 1, 2, 75  # the last is EX_TEMPFAIL: try again later
 
@@ -57,10 +63,10 @@ def start_shell(path: Path) -> Any:
     return shell
 
 
-def attach(shell: Any, notebook: Headless) -> None:
-    extension.load_for_good(shell, notebook)
+def attach(shell: InteractiveShell, notebook: Headless) -> None:
+    extension.load_permanently(shell, notebook)
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, notebook.terminate)
+        replace_handler(number, notebook.terminate)
 
 
 def is_a_training_cell(source: str) -> bool:
@@ -84,7 +90,7 @@ def _check_names(cells: dict[int, str], resume: bool) -> None:
                 print(text, file=sys.stderr)
 
 
-def _run_cells(shell: Any, notebook: Headless, cells: dict[int, str]) -> int:
+def _run_cells(shell: InteractiveShell, notebook: Headless, cells: dict[int, str]) -> int:
     for number, source in cells.items():
         result = shell.run_cell(source, store_history=True)
         error = result.error_before_exec or result.error_in_exec
@@ -105,15 +111,16 @@ def _latest_attempt(options: Options) -> Attempt | None:
 
 def end_workers() -> None:
     if "torch" in sys.modules:
-        from ..._process import child
+        from ..._isolation import child
 
         child.end_workers()
 
 
 class Headless(Notebook):
-    def __init__(self, shell: Any, command: str, resumes: bool) -> None:
-        self._patches = contextlib.ExitStack()  # kept, since dropping it would undo them
-        super().__init__(shell, self._patches)
+    """A notebook with nobody watching: every run waits, and a signal stops it."""
+
+    def __init__(self, shell: InteractiveShell, command: str, resumes: bool) -> None:
+        super().__init__(shell, contextlib.ExitStack())
         self.is_terminated = False
         self._resumes, self._process = resumes, os.getpid()
         self._is_a_rank = "TORCHELASTIC_RUN_ID" in os.environ or int(os.environ.get("WORLD_SIZE", "1")) > 1
@@ -124,12 +131,12 @@ class Headless(Notebook):
         if os.getpid() != self._process:
             return
         self.is_terminated = True
-        control = live._control if (live := registry.live()) else None
-        if control and (control.has_work_to_keep() or control.options.is_apart):
-            control.stop()
+        runner = live._runner if (live := runs.live()) else None
+        if runner and (runner.has_work_to_keep() or runner.control.options.is_isolated):
+            runner.stop()
             return
-        if control:
-            control.leave(0)
+        if runner:
+            runner.leave(0)
         os.write(2, f"{signal.Signals(number).name} came while nothing was training.\n".encode())
         end_workers()
         os._exit(STOPPED)
@@ -144,27 +151,27 @@ class Headless(Notebook):
         self._before = run._control
         return run
 
-    def wait(self, run: Run, *, is_guest: bool = False) -> object:
+    def wait(self, run: Run, *, is_by_verb: bool = False) -> object:
         control = run._control
         with self._presenter(run).claimed(is_waiting=True) as presenter:
             while not control.wait_for(lambda: control.state is not State.running and not control.wanted, 0.1):
-                self._answer_questions()
+                self._questions.answer()
             presenter.refresh()
             summary = presenter.take_summary()
             if control.state is State.paused and control.save_error:
-                control.force()
+                run._runner.force()
                 raise TrainingError(summary)
         return self._outcome(control, summary, was_interrupted=False)
 
     def goes_on_in_the_background(self) -> bool:
         return False
 
-    def _team(self) -> Team:
+    def _ranks(self) -> Ranks | None:
         if not self._is_a_rank:
-            return Team()
-        from ..._process.group import Group
+            return None
+        from ..._distributed.store_ranks import StoreRanks
 
-        return Group()
+        return StoreRanks()
 
     def _resuming(self, options: Options) -> Options:
         attempt = _latest_attempt(options)

@@ -4,46 +4,48 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any
+
+import nbformat
 
 from ..._errors import BadInput
 
 
 def code_cells(path: Path) -> dict[int, str]:
     """By their number among all cells, from 1."""
-    try:
-        notebook = json.loads(path.read_bytes())  # which sees to a BOM and to UTF-16
-    except OSError as error:
-        raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise BadInput(f"{path} is not a notebook: it is not JSON in UTF-8 ({error}). Give an .ipynb file.") from None
-    if isinstance(notebook, dict) and "worksheets" in notebook:
-        raise BadInput(f"{path} is in an old notebook format. Open it in Jupyter and save it again.")
-    cells = notebook.get("cells") if isinstance(notebook, dict) else None
-    if not isinstance(cells, list):
-        raise BadInput(f"{path} is not a notebook: it has no list of cells.")
-    if (language := _language(notebook.get("metadata"))) and "python" not in language.lower():
+    notebook = _read(path)
+    spec, info = (notebook.metadata.get(name) or {} for name in ("kernelspec", "language_info"))
+    if "python" not in (language := str(spec.get("language") or info.get("name") or "python")).lower():
         raise BadInput(f"{path} is a notebook in {language}, and only Python can be run.")
-    sources = {number: _code(cell, f"Cell {number} of {path}") for number, cell in enumerate(cells, 1)}
+    sources = {number: _code(cell, f"Cell {number} of {path}") for number, cell in enumerate(notebook.cells, 1)}
     if not any(source.strip() for source in sources.values()):
         raise BadInput(f"{path} has no code.")
     return {number: source for number, source in sources.items() if source.strip()}
 
 
-def _language(metadata: Any) -> str:
-    for group, key in (("kernelspec", "language"), ("language_info", "name")):
-        if isinstance(metadata, dict) and isinstance(metadata.get(group), dict) and metadata[group].get(key):
-            return str(metadata[group][key])
-    return ""
+def _read(path: Path) -> nbformat.NotebookNode:
+    try:
+        content = json.loads(path.read_bytes())  # which sees to a BOM and to UTF-16
+    except OSError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path} is not a notebook: it is not JSON in UTF-8 ({error}). Give an .ipynb file.") from None
+    if isinstance(content, dict) and "worksheets" in content:
+        raise BadInput(f"{path} is in an old notebook format. Open it in Jupyter and save it again.")
+    if not (isinstance(content, dict) and isinstance(content.get("cells"), list)):
+        raise BadInput(f"{path} is not a notebook: it has no list of cells.")
+    try:
+        # Scripts that write notebooks often leave out the metadata, which nbformat cannot do without.
+        cells = [cell | {"metadata": {}, "outputs": []} for cell in content["cells"]]
+        return nbformat.v4.to_notebook_json({"metadata": content.get("metadata") or {}, "cells": cells})  # type: ignore[no-any-return]
+    except (TypeError, AttributeError) as error:
+        raise BadInput(f"{path} is damaged: one of its cells is malformed ({error}).") from None
 
 
-def _code(cell: Any, name: str) -> str:
-    kind = cell.get("cell_type") if isinstance(cell, dict) else None
-    if kind in ("markdown", "raw"):
+def _code(cell: nbformat.NotebookNode, name: str) -> str:
+    if cell.get("cell_type") in ("markdown", "raw"):
         return ""
-    if kind != "code":
+    if cell.get("cell_type") != "code":
         raise BadInput(f"{name} is damaged: it is not a code, markdown or raw cell.")
-    lines = cell.get("source")
-    if not isinstance(lines, str | list) or not all(isinstance(line, str) for line in lines):
+    if not isinstance(source := cell.get("source"), str):
         raise BadInput(f"{name} is damaged: its source is not text.")
-    return "".join(lines).replace("\r\n", "\n")
+    return source.replace("\r\n", "\n")

@@ -8,12 +8,11 @@ import random
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from ..._run.cell import Cell
-from ..._run.options import Every, Options
-from ..._run.registry import Run
-from ..._run.status import State
+from ..._control.cell import Cell
+from ..._control.options import Every, Options
+from ..._control.runs import Run
+from ..._control.status import State
 from ..._store.attempts import RunFolder
 from . import headless, ipynb
 
@@ -23,6 +22,8 @@ RESULTS = "results.json"
 
 @dataclass
 class Plan:
+    """What one trial process is to do."""
+
     notebook: str
     folder: str
     seed: int
@@ -41,6 +42,8 @@ class Result:
 
 
 class _Trial(headless.Headless):
+    """Redirects each run to the trial's folder, and ends it early."""
+
     plan: Plan
     cell = 0
     run: Run | None = None
@@ -86,7 +89,7 @@ def main(plan: Plan) -> None:
         headless.end_workers()
 
 
-def _result(number: int, run: Run | None, error: Any) -> Result | None:
+def _result(number: int, run: Run | None, error: object) -> Result | None:
     has_failed = error is not None and not (run and run.state is State.stopped)
     text = f"{type(error).__name__}: {error}" if has_failed else ""
     if run is None:

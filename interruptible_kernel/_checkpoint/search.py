@@ -1,0 +1,53 @@
+"""Finds the checkpoint to resume from or to load."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+from .. import _text
+from .._control.options import UNNAMED_NOTEBOOK, Options
+from .._errors import CheckpointError, DamagedCheckpoint
+from .._store.attempts import Attempt, RunFolder
+from .reading import Checkpoint
+
+
+def newest_sound(attempts: list[Attempt], warn: Callable[[str], None]) -> tuple[Checkpoint, Attempt] | None:
+    damaged = 0
+    for attempt in reversed(attempts):
+        for entry in reversed(attempt.checkpoints):
+            try:
+                return Checkpoint.read(attempt.folder / entry.file), attempt
+            except DamagedCheckpoint as error:
+                warn(f"{error} Trying the checkpoint before it.")
+                attempt.mark_damaged(entry)
+                damaged += 1
+    if damaged:
+        raise CheckpointError(
+            "Every checkpoint of this run is damaged. To start afresh, run the cell without `--resume`."
+        )
+    return None
+
+
+def at_path(path: Path, warn: Callable[[str], None]) -> Checkpoint:
+    """A checkpoint file, or the newest one in an attempt's or a run's folder."""
+    if not path.is_dir():
+        return Checkpoint.read(path)
+    found = newest_sound(RunFolder(path).attempts() or [Attempt.read(path)], warn)
+    if found is None:
+        raise CheckpointError(f"There is no checkpoint in {_text.path(path)}. `%train list` shows the ones on disk.")
+    return found[0]
+
+
+def of_other_notebooks(options: Options, cell: str) -> tuple[list[Attempt], Attempt | None]:
+    """The same run under a notebook's former name; and failing that, a namesake that may be worth a mention."""
+    folders = [path / options.name for path in options.folder.iterdir() if path.name != options.notebook]
+    runs = [attempts for path in folders if (attempts := [a for a in RunFolder(path).attempts() if a.last])]
+    runs.sort(key=lambda attempts: attempts[-1].checkpoints[-1].time, reverse=True)
+    for attempts in runs:
+        latest = attempts[-1]
+        # A copy of a notebook is a new experiment. Only one that is gone has been renamed.
+        still_exists = latest.notebook and (options.folder / latest.notebook).exists()
+        if latest.cell == cell and (not still_exists or options.notebook == UNNAMED_NOTEBOOK):
+            return attempts, None
+    return [], runs[0][-1] if runs else None

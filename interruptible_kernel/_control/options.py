@@ -1,0 +1,115 @@
+"""What a run is asked to do. Imports no torch."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._errors import BadInput
+
+DEFAULT_FOLDER = "train_runs"
+UNNAMED_NOTEBOOK = "notebook"
+
+_DURATION = re.compile(r"(\d+\.?\d*|\.\d+) *(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?)", re.I)
+_STEPS = re.compile(r"(\d[\d_]*) *(steps?)?", re.I)
+_NAME = re.compile(r"\w[\w.+=-]*( [\w.+=-]+)*")
+_RESERVED = re.compile(r"(checkpoints|con|prn|aux|nul|com\d|lpt\d)|.*\.", re.I)
+
+
+@dataclass(frozen=True)
+class Every:
+    """How often periodic checkpoints are written."""
+
+    steps: int | None = None
+    seconds: float | None = 60.0
+    stretches: bool = True  # the interval grows to keep the cost under 1%
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags of `%%train`, with their defaults filled in."""
+
+    name: str = "train"
+    folder: Path = Path(DEFAULT_FOLDER)
+    notebook: str = UNNAMED_NOTEBOOK
+    notebook_file: str = ""
+    resume: bool = False
+    source: Path | None = None
+    every: Every = Every()
+    keep: int = 2
+    track: tuple[str, ...] = ()
+    exclude: frozenset[str] = frozenset()
+    skips_frozen: bool = False
+    stall: float | None = None
+    isolate: bool = False
+    ranks: int = 0  # by --nproc
+    retries: int = 0
+    start_method: str = ""
+    command: str = ""  # for a run without a notebook: the command that continues it
+    trial: tuple[int, ...] = ()  # for `--check`: the steps at which to save; it stops at the last
+
+    @property
+    def is_isolated(self) -> bool:
+        """Whether it trains in other processes than the notebook's."""
+        return self.isolate or bool(self.ranks)
+
+    @property
+    def run_folder(self) -> Path:
+        return self.folder / self.notebook / self.name
+
+
+def parse_every(text: str) -> Every:
+    text = text.strip()
+    if text.lower() == "off":
+        return Every(None, None, stretches=False)
+    if (match := _STEPS.fullmatch(text)) and (steps := int(match[1].replace("_", ""))):
+        return Every(steps, None, stretches=False)
+    if seconds := _seconds(text):
+        return Every(None, seconds, stretches=False)
+    raise BadInput(f"`--every` cannot be {text!r}. Give steps (`200`), a time (`90s`, `5m`, `1.5h`) or `off`.")
+
+
+def parse_stall(text: str) -> float:
+    text = text.strip()
+    if text.lower() == "off":
+        return math.inf
+    if seconds := _seconds(text) or _seconds(text + "s"):
+        return seconds
+    raise BadInput(f"`--stall` cannot be {text!r}. Give a time (`30s`, `5m`) or `off`.")
+
+
+def parse_count(flag: str, text: str, least: int) -> int:
+    if not (text.isascii() and text.isdecimal()) or int(text) < least:
+        raise BadInput(f"`{flag}` cannot be {text!r}. Give a whole number from {least} up, as in `{flag} {least + 2}`.")
+    return int(text)
+
+
+def parse_variables(flag: str, text: str) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(filter(None, (name.strip() for name in text.split(",")))))
+    for name in names:
+        if not all(part.isidentifier() for part in name.split(".")):
+            raise BadInput(f"`{flag}` takes names of variables, and {name!r} is not one. For example: `{flag} a,b`.")
+    return names
+
+
+def check_name(name: str) -> str:
+    if not _NAME.fullmatch(name) or _RESERVED.fullmatch(name) or len(name.encode()) > 100:
+        raise BadInput(
+            f"{name!r} cannot name a run, because it also names the run's folder. Use letters, digits, `-`, `_` "
+            "and `.`, as in `%%train resnet-18`. To choose where runs are kept, use `--dir PATH`."
+        )
+    return name
+
+
+def notebook_folder(file: str) -> str:
+    """The notebook's name, as a folder that every system and Jupyter can open."""
+    stem = re.split(r"[\\/]", file)[-1].removesuffix(".ipynb")
+    stem = re.sub(r'[<>:"|?*\x00-\x1f]', "_", stem).strip(". ")[:100]
+    return f"{stem}_" if _RESERVED.fullmatch(stem) else stem or UNNAMED_NOTEBOOK
+
+
+def _seconds(text: str) -> float | None:
+    match = _DURATION.fullmatch(text)
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2][0].lower()] if match else None

@@ -1,0 +1,112 @@
+"""What a run looks like at one moment. Immutable, so any thread may show it. Imports no torch."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .. import _text
+
+if TYPE_CHECKING:
+    from .._health.resources import Resources
+
+
+class State(enum.StrEnum):
+    """Where a run is in its life."""
+
+    running = enum.auto()
+    paused = enum.auto()
+    stopped = enum.auto()
+    finished = enum.auto()
+    failed = enum.auto()
+
+    @property
+    def _is_live(self) -> bool:
+        return self in (State.running, State.paused)
+
+
+@dataclass(frozen=True)
+class Bar:
+    """The progress of one open loop."""
+
+    label: str
+    done: int
+    total: int | None
+    is_inside: bool = False  # the pass after the `done` ones has begun
+
+    def __str__(self) -> str:
+        return f"{self.label} {self.done + self.is_inside:,}" + (f"/{self.total:,}" if self.total else "")
+
+
+@dataclass(frozen=True)
+class Written:
+    """A checkpoint that is safely on disk."""
+
+    path: Path
+    step: int
+    size: int
+    time: float
+
+    def __str__(self) -> str:
+        return f"{_text.path(self.path)} ({_text.size(self.size)})"
+
+
+@dataclass(frozen=True)
+class Point:
+    """A stretch of steps of one metric."""
+
+    step: float
+    low: float
+    high: float
+    mean: float
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One metric, summarized for a chart."""
+
+    name: str
+    points: tuple[Point, ...]
+    last: float
+    not_finite: tuple[int, ...] = ()  # some of the steps at which it was NaN or infinite, the first among them
+    is_dense: bool = False  # measured on about every step
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something to tell the user in the cell's output."""
+
+    text: str
+    is_warning: bool = False
+
+
+@dataclass(frozen=True)
+class Status:
+    """All that the panel shows."""
+
+    name: str
+    state: State = State.running
+    activity: str = ""  # what a running run is doing other than training
+    step: int = 0
+    bars: tuple[Bar, ...] = ()
+    rate: float | None = None
+    elapsed: float = 0.0
+    remaining: float | None = None
+    waiting_share: float | None = None
+    checkpoint: Written | None = None
+    curves: tuple[Curve, ...] = ()
+    saved_at: tuple[int, ...] = ()
+    resumed_at: tuple[int, ...] = ()
+    resources: Resources | None = None
+    warnings: tuple[str, ...] = ()
+    wanted: str = ""  # "pause" or "stop", until it has happened
+    is_overdue: bool = False
+    error: str = ""
+    reasons: tuple[str, ...] | None = None  # why it is approximate; None if it has never been resumed
+
+    @property
+    def position(self) -> str:
+        bars = [str(bar) for bar in self.bars if bar.label != "step"]
+        return f"{', '.join(bars)} (step {self.step:,})" if bars else f"step {self.step:,}"

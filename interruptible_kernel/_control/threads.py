@@ -1,0 +1,60 @@
+"""What a thread needs to behave like the main one, and the little that can be done to it from outside."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import signal
+import threading
+import types
+from collections.abc import Iterator
+
+from .._owner import is_our_file
+from .._patches import Handler, replace_attribute
+
+
+def block_sigint() -> None:
+    """Loader workers inherit this thread's signal mask, whether forked or spawned."""
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+
+
+@contextlib.contextmanager
+def allowing_signal_handlers() -> Iterator[None]:
+    """Only the main thread may install one. The run has its own handlers, so the call is accepted and dropped."""
+    install, training = signal.signal, threading.current_thread()
+
+    def maybe_install(number: int, handler: Handler) -> Handler:
+        is_forked = threading.main_thread() is training
+        return (
+            signal.getsignal(number)
+            if threading.current_thread() is training and not is_forked
+            else install(number, handler)
+        )
+
+    with replace_attribute(signal, "signal", maybe_install):
+        yield
+
+
+def raise_in(thread: threading.Thread, error: type[BaseException]) -> None:
+    """Takes effect at the thread's next line of Python. Until then, on 3.11, a thread with a profiler spins."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(error))
+
+
+def without_our_frames(error: BaseException) -> BaseException:
+    pending, done = [error], set()
+    while pending:
+        current = pending.pop()
+        done.add(id(current))
+        entries = []
+        entry = current.__traceback__
+        while entry:
+            entries += [] if is_our_file(entry.tb_frame.f_code.co_filename) else [entry]
+            entry = entry.tb_next
+        current.__traceback__ = None
+        for entry in reversed(entries):
+            current.__traceback__ = types.TracebackType(
+                current.__traceback__, entry.tb_frame, entry.tb_lasti, entry.tb_lineno
+            )
+        pending += [link for link in (current.__cause__, current.__context__) if link and id(link) not in done]
+    return error

@@ -1,0 +1,1 @@
+"""The random state, and how far each iterator and loader has got."""

@@ -1,0 +1,118 @@
+"""Looks inside iterables without drawing from them: what they wrap, how long they are, and what they give."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from .. import _log
+from .._state.objects import kinds, members
+from .._state.objects.kinds import Kind
+from . import loaders
+
+TRANSPARENT = (enumerate, zip, itertools.islice, reversed)
+_SIMPLE_SOURCES: tuple[Iterable[object], ...] = (
+    [],
+    (),
+    range(0),
+    range(2**70),
+    "",
+    "é",
+    {},
+    {}.items(),
+    {}.values(),
+    set(),
+)
+_SIMPLE = {type(iter(source)) for source in _SIMPLE_SOURCES} | {itertools.count, itertools.product, itertools.repeat}
+
+
+class Proxy:
+    """Stands in for one of the user's iterators."""
+
+    _iterator: Iterator[object]
+
+
+def fixed_parts(iterator: Any) -> list[object] | None:
+    """The iterators that a started one is made of, or None if any of them might draw random numbers later."""
+    cls = type(iterator)
+    if cls in _SIMPLE or isinstance(iterator, Proxy) or (cls.__name__ == "iterator" and _is_over_data(iterator)):
+        return [iterator]
+    if loaders.is_loader_iterator(iterator):
+        return [iterator] if loaders.has_fixed_order(iterator) else None
+    if cls in TRANSPARENT or cls is itertools.cycle:
+        referents = gc.get_referents(iterator)
+    elif cls is types.GeneratorType and iterator.gi_frame and _is_progress_bar(iterator):
+        referents = loaders.referents(iterator)
+    else:
+        return None
+    flat = [part for item in referents for part in (item if type(item) is tuple else [item])]
+    inner = [fixed_parts(part) for part in flat if hasattr(type(part), "__next__")]
+    return None if None in inner else [iterator, *(part for parts in inner for part in parts or ())]
+
+
+def _is_over_data(iterator: object) -> bool:
+    return all(kinds.kind_of(source) in (Kind.ARRAY, Kind.TENSOR) for source in gc.get_referents(iterator))
+
+
+def _is_progress_bar(generator: Any) -> bool:
+    return str(generator.gi_frame.f_globals.get("__name__")).startswith(("tqdm", "fastprogress"))
+
+
+def is_untouched(item: Any, depth: int = 0) -> bool:
+    """Whether the latest item is still as it was drawn: a step may normalise its batch in place."""
+    kind = kinds.kind_of(item)
+    if kind is Kind.TENSOR:
+        return not item.is_inference() and item._version == 0
+    if kind in (Kind.SEQUENCE, Kind.MAPPING) and depth < 3 and len(item) < 100:
+        return all(is_untouched(part, depth + 1) for part in members.parts(item, kind).values())
+    return kind in (Kind.SCALAR, Kind.VALUE, Kind.ARRAY)
+
+
+def may_be_state(item: object, is_in_memory: bool, depth: int = 0) -> bool:
+    """As in `for net, history in zip(nets, histories)`: it changes with the run, and is saved in its own right."""
+    kind = kinds.kind_of(item)
+    if isinstance(item, tuple) and depth < 3:
+        return any(may_be_state(part, is_in_memory, depth + 1) for part in item[:32])
+    if is_in_memory:
+        return kind not in (Kind.SCALAR, Kind.VALUE)
+    return kind in (Kind.MODULE, Kind.PROTOCOL) or kinds.is_tunable(item)
+
+
+def sources_of(iterable: object, depth: int = 0) -> Iterator[Any]:
+    """The iterable, and what it wraps."""
+    yield iterable
+    if depth > 3:
+        return
+    if isinstance(iterable, Proxy):
+        inner: list[object] = [iterable._iterator]
+    elif type(iterable) in (*TRANSPARENT, itertools.cycle):
+        inner = [p for item in gc.get_referents(iterable) for p in (item if type(item) is tuple else [item])]
+        inner = [part for part in inner if hasattr(type(part), "__next__")]
+    elif type(iterable) is types.GeneratorType and iterable.gi_frame and _is_progress_bar(iterable):
+        inner = [iterable.gi_frame.f_locals.get("self")]
+    else:
+        inner = [vars(iterable).get("iterable")] if type(iterable).__module__.startswith("tqdm") else []
+    for part in inner:
+        yield from sources_of(part, depth + 1)
+
+
+def length_of(iterable: object) -> int | None:
+    """How many items a loop will get, where that can be told without drawing."""
+    sources = list(sources_of(iterable))
+    if any(type(source) in (itertools.cycle, itertools.islice) for source in sources):
+        return None
+    lengths = []
+    for source in sources:
+        with _log.ignoring(Exception, "asking an iterable for its length"):
+            lengths.append(source.__length_hint__() if type(source) in _SIMPLE else _safe_length(source))
+    return min(lengths, default=None)
+
+
+def _safe_length(source: Any) -> int:
+    if kinds.is_loader(source) and getattr(source, "_dataset_kind", None):
+        # len() on a loader over a stream would make it warn later, if the stream turns out longer.
+        return -(-len(source.dataset) // (source.batch_size or 1))
+    return len(source)

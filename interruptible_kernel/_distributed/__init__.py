@@ -1,0 +1,1 @@
+"""What several ranks need to act as one run."""

@@ -1,0 +1,240 @@
+"""The doctor's side that touches the user's data. All of it runs in child processes, which may crash or hang.
+
+A child says where it is in mapped memory and appends findings to a file by name, so that a dataset which closes
+descriptors cannot silence it.
+"""
+
+from __future__ import annotations
+
+import collections
+import copy
+import itertools
+import json
+import math
+import mmap
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from .. import _log, _text
+from .._patches import replace_attribute, replace_handler
+
+_FILE_BYTES = 1024
+_TRIAL_SECONDS, _TRIAL_BATCHES = 3.0, 2000  # a short loader is repeated this far, to give a race its chance
+
+
+class ProgressFile:
+    """The item that a child is reading, how many it has read, and the last file that it opened."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with open(path, "a+b") as file:
+            file.truncate(_FILE_BYTES)
+            self._memory = mmap.mmap(file.fileno(), _FILE_BYTES)
+        self.numbers = memoryview(self._memory)[:16].cast("q")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return ProgressFile, (self.path,)
+
+    @property
+    def file(self) -> str:
+        return os.fsdecode(self._memory[16:].partition(b"\0")[0])
+
+    def note_file(self, path: str) -> None:
+        encoded = os.fsencode(path)[: _FILE_BYTES - 17] + b"\0"
+        self._memory[16 : 16 + len(encoded)] = encoded
+
+    def report(self, index: int, problem: str) -> None:
+        with open(self.path.with_suffix(".found"), "a") as file:
+            file.write(json.dumps([index, problem, self.file]) + "\n")
+
+    def findings(self) -> list[list[Any]]:
+        found = self.path.with_suffix(".found")
+        return [json.loads(line) for line in found.read_text().split("\n")[:-1]] if found.exists() else []
+
+
+@dataclass
+class Subject:
+    """The loader or dataset under examination, from torch or fastai."""
+
+    loader: Any  # None for a bare dataset
+    dataset: Any
+
+    @property
+    def is_fastai(self) -> bool:
+        return hasattr(self.loader, "fake_l")
+
+    @property
+    def is_stream(self) -> bool:
+        if self.is_fastai:
+            return not self.loader.indexed
+        return isinstance(self.dataset, data.IterableDataset) or not hasattr(self.dataset, "__getitem__")
+
+    def item(self, index: int) -> Any:
+        return self.loader.do_item(index) if self.is_fastai else self.dataset[index]
+
+    def collate(self, items: list[Any]) -> None:
+        if self.is_fastai:
+            self.loader.do_batch(items)
+        elif self.loader is None or self.loader.batch_sampler is not None:
+            size = getattr(self.loader, "batch_size", None) or 2
+            (self.loader.collate_fn if self.loader else data.default_collate)(items[-size:])
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Iterable[object]:
+        if "sharing" in settings:
+            torch.multiprocessing.set_sharing_strategy(settings["sharing"])
+        if self.is_fastai:
+            self.loader.fake_l.num_workers = settings["num_workers"]
+            return self.loader  # type: ignore[no-any-return]
+        loader = copy.copy(self.loader) if self.loader is not None else data.DataLoader(self.dataset, 16)
+        vars(loader).update(
+            _iterator=None, persistent_workers=False, pin_memory=False, prefetch_factor=loader.prefetch_factor or 2
+        )
+        for name in ("num_workers", "multiprocessing_context"):
+            if name in settings:
+                setattr(loader, name, settings[name])
+        return loader
+
+
+def in_child(progress: ProgressFile, task: Callable[..., None], *arguments: object) -> None:
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)  # out of an interrupt's way, and so that its own workers can be ended with it
+        replace_handler(signal.SIGTERM, signal.SIG_DFL)
+    null = open(os.devnull, "w")  # noqa: SIM115
+    replace_attribute(sys, "stdout", null)
+    replace_attribute(sys, "stderr", null)
+    os.dup2(sys.stdout.fileno(), 2)
+    torch.set_num_threads(1)
+
+    def note_files(event: str, details: tuple[object, ...]) -> None:
+        if event == "open" and isinstance(details[0], str | os.PathLike):
+            path = os.fspath(details[0])
+            if not path.endswith((".py", ".pyc", ".so", ".found")) and not path.startswith(("/proc", "/dev")):
+                progress.note_file(path)
+
+    sys.addaudithook(note_files)
+    task(progress, *arguments)
+    os._exit(0)
+
+
+def read_items(progress: ProgressFile, subject: Subject, indices: range, known_bad: set[int]) -> None:
+    if subject.is_stream:
+        _read_stream(progress, subject)
+        return
+    count = len(subject.dataset)
+    examples = []
+    for index in sorted(set(range(0, count, max(1, count // 9))) - known_bad):
+        _begin(progress, index)
+        # It is read again below, and reported then.
+        with _log.ignoring(Exception, "reading an example item"):
+            examples.append(subject.item(index))
+    checker = _Checker(progress, subject, examples)
+    for index in indices:
+        if index not in known_bad:
+            _begin(progress, index)
+            try:
+                checker.check(index, subject.item(index))
+            except IndexError as error:
+                progress.report(index, f"out of range, although `__len__` is {count:,} ({_said(error)})")
+            except Exception as error:
+                progress.report(index, f"raises {_said(error)}")
+        progress.numbers[1] += 1
+
+
+def check_sampler(progress: ProgressFile, subject: Subject) -> None:
+    count = len(subject.dataset)
+    sampler = subject.loader.batch_sampler or ([index] for index in subject.loader.sampler)
+    for index in itertools.islice(itertools.chain.from_iterable(sampler), 2 * count + 10_000):
+        progress.numbers[1] += 1
+        if isinstance(index, int) and not -count <= index < count:
+            progress.report(index, f"out of range: the sampler asks for it, and `__len__` is {count:,}")
+
+
+def read_batches(progress: ProgressFile, subject: Subject, settings: Mapping[str, object]) -> None:
+    started = time.monotonic()
+    try:
+        loader = subject.with_settings(settings)
+        while True:
+            for _ in loader:
+                progress.numbers[1] += 1
+            if time.monotonic() - started > _TRIAL_SECONDS or not 0 < progress.numbers[1] < _TRIAL_BATCHES:
+                return
+    except Exception as error:
+        progress.report(-1, _said(error, last_line=True))
+
+
+def _read_stream(progress: ProgressFile, subject: Subject) -> None:
+    index = 0
+    try:
+        _begin(progress, index)
+        items = iter(subject.dataset)
+        first = list(itertools.islice(items, 1))
+        checker = _Checker(progress, subject, first)
+        for index, item in enumerate(itertools.chain(first, items), 1):
+            checker.check(index - 1, item)
+            progress.numbers[0] = progress.numbers[1] = index
+    except Exception as error:
+        progress.report(index, f"raises {_said(error)}, which ends the stream")
+
+
+def _begin(progress: ProgressFile, index: int) -> None:
+    progress.numbers[0] = index
+    progress.note_file("")
+
+
+class _Checker:
+    """Checks each item's values, and that it collates with a usual one."""
+
+    def __init__(self, progress: ProgressFile, subject: Subject, examples: list[Any]) -> None:
+        self._progress, self._subject = progress, subject
+        forms = collections.Counter(map(_form, examples))
+        self._usual = [item for item in examples if _form(item) == forms.most_common(1)[0][0]][:1]
+        self._verdicts: dict[str, str] = {}
+
+    def check(self, index: int, item: object) -> None:
+        if not _is_finite(item):
+            self._progress.report(index, "holds NaN or infinity")
+        form = _form(item)
+        if form not in self._verdicts:
+            try:
+                self._subject.collate([*self._usual, item])
+                self._verdicts[form] = ""
+            except Exception as error:
+                usual = _form(self._usual[0]) if self._usual else form
+                difference = f"it is {form}, and most are {usual}" if usual != form else _said(error)
+                self._verdicts[form] = f"will not collate: {difference}"
+        if self._verdicts[form]:
+            self._progress.report(index, self._verdicts[form])
+
+
+def _form(item: object) -> str:
+    if isinstance(item, Mapping):
+        return "{" + ", ".join(f"{key}: {_form(part)}" for key, part in item.items()) + "}"
+    if isinstance(item, list | tuple):
+        return f"({', '.join(map(_form, item))})" if len(item) <= 8 else f"{len(item)} of {_form(item[0])}"
+    if hasattr(item, "shape") and hasattr(item, "dtype"):
+        return f"{str(item.dtype).removeprefix('torch.')}{list(item.shape)}"
+    return type(item).__name__
+
+
+def _is_finite(item: object) -> bool:
+    if isinstance(item, Mapping | list | tuple):
+        return all(map(_is_finite, item.values() if isinstance(item, Mapping) else item))
+    if isinstance(item, torch.Tensor):
+        return item.layout is not torch.strided or bool(torch.isfinite(item).all())
+    if getattr(getattr(item, "dtype", None), "kind", "") in ("f", "c"):
+        return bool(sys.modules["numpy"].isfinite(item).all())
+    return not isinstance(item, float) or math.isfinite(item)
+
+
+def _said(error: BaseException, *, last_line: bool = False) -> str:
+    lines = str(error).strip().splitlines() or [""]
+    return _text.clip(lines[-1] if last_line and len(lines) > 1 else f"{type(error).__name__}: {lines[0]}", 200)

@@ -1,0 +1,1 @@
+"""A run in child processes, for `--isolate` and `--nproc`."""

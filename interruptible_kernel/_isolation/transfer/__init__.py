@@ -1,0 +1,1 @@
+"""What crosses between the notebook and a training process, and how."""

@@ -1,0 +1,202 @@
+"""Finds the metrics worth charting among a loop's variables, and reads them as its passes end."""
+
+from __future__ import annotations
+
+import numbers
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .._errors import TrainingError
+from .._source.sites import Site, dotted, last_name
+from .._state.object_registry import ObjectRegistry
+from .._state.objects.kinds import is_tunable
+from .._tracing.frames import UNBOUND, Frame, Loop, value_at
+from .history import MetricHistory
+
+_WORDS = (
+    r"loss|losses|acc|accs|accuracy|accuracies|err|error|f1|auc|iou|dice|mae|mse|rmse|ppl|perplexity|reward|"
+    r"elbo|nll|kl|psnr|bleu"
+)
+_METRIC = re.compile(rf"(^|[_./ ])({_WORDS})($|[_./ \d]|(?-i:[A-Z]))|loss", re.I)
+_NOT_A_METRIC = re.compile(r"best|min_|max_|prev|last_|old_|_fn|func|weight|scale|running|total_|_total|sum|cum", re.I)
+_HISTORY = re.compile(r"hist|log|metric|stat|result|record", re.I)
+
+
+def as_metric(value: Any) -> Any:
+    """A float, a tensor to fetch later from its device, or None. Never anything that holds a graph."""
+    if type(value) is float:
+        return value
+    if type(value) is torch.Tensor or isinstance(value, torch.Tensor):
+        if value.is_cpu and not value.ndim and type(number := value.item()) is float:
+            return number
+        if value.numel() != 1 or value.is_complex() or value.is_meta:
+            return None
+        return float(value.item()) if value.is_cpu else value.detach().reshape(()).to(torch.float32, copy=True)
+    is_number = isinstance(value, numbers.Real) or (getattr(value, "shape", None) == () and hasattr(value, "item"))
+    return float(value) if is_number and not isinstance(value, str) else None
+
+
+class MetricCollector:
+    """Belongs to the training thread, and only appends to the history's queue."""
+
+    def __init__(self, metrics: MetricHistory, registry: ObjectRegistry, chosen: tuple[str, ...]) -> None:
+        self.unseen = set(chosen)
+        self.logged: set[str] = set()  # by ik.log, which outranks a variable of the same name
+        self._queue, self._registry, self._chosen = metrics.queue, registry, chosen
+        self._loop: Loop | None = None
+        self._each_step: list[str] = []
+        self._sometimes: list[str] = []
+        self._latest: dict[str, object] = {}
+        self._lengths: dict[str, int] = {}
+        self._optimizer: Any = None
+        self._rate: object = None
+        self._names: dict[Site, tuple[list[str], list[str]]] = {}
+
+    def after_step(self, frame: Frame, loop: Loop, step: int, unnamed_loss: object) -> bool:
+        """Record the step's metrics. Return whether the loss has to be caught at `backward()`."""
+        variables, add = frame.variables() if frame.caller else self._registry.namespace, self._queue.append
+        if loop is not self._loop:
+            self._begin(frame, loop)
+        has_loss = False
+        for name in self._each_step:
+            if name in self.logged:
+                has_loss = True
+                continue
+            metric = as_metric(variables[name] if name in variables else value_at(name, frame.visible()))
+            if metric is not None:
+                add((step, name, metric))
+                has_loss = True
+        for name in self._sometimes:
+            self._add_if_new(step, name, variables[name] if name in variables else value_at(name, frame.visible()))
+        if self._chosen:
+            return False
+        if not has_loss and "loss" not in self.logged and (metric := as_metric(unnamed_loss)) is not None:
+            add((step, "loss", metric))
+        if self._optimizer is not None:
+            rate = self._optimizer.param_groups[0].get("lr")
+            # Only as it changes, and now and then for the chart; the table fills the gaps.
+            if type(rate) is not float or rate != self._rate or not step % 64:
+                rate = as_metric(rate)
+                self._rate = rate if type(rate) is float else None
+                if rate is not None and "lr" not in self.logged:
+                    add((step, "lr", rate))
+        return not has_loss
+
+    def after_pass(self, frame: Frame, loop: Loop, step: int) -> None:
+        variables = frame.visible()
+        always, sometimes = self._names_in(frame, loop)
+        for name in {*always, *sometimes} - {*self._each_step}:
+            self._add_if_new(step, name, value_at(name, variables))
+        if not self._chosen:
+            self._read_histories(frame, loop, variables, step, always + sometimes)
+
+    def add(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """A framework's own."""
+        for name, value in metrics.items():
+            if (
+                (not self._chosen or name in self._chosen)
+                and name not in self.logged
+                and (metric := as_metric(value)) is not None
+            ):
+                self._queue.append((step, name, metric))
+                self.unseen.discard(name)
+
+    def log(self, step: int, values: Mapping[str, object]) -> None:
+        """From `ik.log`."""
+        for name, value in values.items():
+            if (metric := as_metric(value)) is None:
+                raise TrainingError(f"ik.log() takes single numbers, and {name!r} is a {type(value).__name__}.")
+            self._queue.append((step, name, metric))
+            self.logged.add(name)
+            self.unseen.discard(name)
+
+    def release(self) -> None:
+        self._loop = self._optimizer = None
+        self._latest = {}
+
+    def _begin(self, frame: Frame, loop: Loop) -> None:
+        is_known = self._loop is not None and self._loop.site is loop.site
+        self._loop = loop
+        self._each_step, self._sometimes = self._names_in(frame, loop)
+        variables = frame.visible()
+        read = {name: variables[name] for name in sorted(loop.site.all_reads) if name in variables}
+        found = [value for value in read.values() if isinstance(value, torch.optim.Optimizer)]
+        if not found and not is_known:
+            found = [
+                value
+                for value, _, _, _ in self._registry.reachable(read)
+                if is_tunable(value) and hasattr(value, "param_groups")
+            ]
+        self._optimizer = found[0] if found else self._optimizer
+        self.unseen -= {name for name in self._chosen if value_at(name, variables) is not UNBOUND}
+
+    def _names_in(self, frame: Frame, loop: Loop) -> tuple[list[str], list[str]]:
+        """The metrics that each pass assigns, and those that only some do."""
+        if loop.site not in self._names:
+            body = [site for site in frame.scope.sites[loop.site.index + 1 : loop.site.last + 1] if site.binds]
+            if loop.role.value == "outer":
+                body = [site for site in body if next(s for s in site.ancestors() if s.is_loop) is loop.site]
+                in_inner_loops = {
+                    n
+                    for s in frame.scope.sites
+                    if s.is_loop and s is not loop.site and loop.site.holds(s)
+                    for n in s.all_binds
+                }
+                body = [site for site in body if site.has_call or site.reads or not site.binds & in_inner_loops]
+            sums = {
+                name for site in body if site.kind == "AugAssign" and loop.role.value == "step" for name in site.binds
+            }
+            always = {name for site in body if not site.is_conditional for name in site.binds}
+            names = sorted({name for site in body for name in site.binds} - sums)
+            names = list(self._chosen) or [n for n in names if _METRIC.search(n) and not _NOT_A_METRIC.search(n)]
+            self._names[loop.site] = [n for n in names if n in always], [n for n in names if n not in always]
+        return self._names[loop.site]
+
+    def _add_if_new(self, step: int, name: str, value: object) -> None:
+        identity = (
+            (id(value), value._version) if isinstance(value, torch.Tensor) and not value.is_inference() else value
+        )
+        known = identity if name in self.logged else self._latest.get(name, UNBOUND)
+        if (known is not identity and not (type(identity) is tuple and known == identity)) and (
+            metric := as_metric(value)
+        ) is not None:
+            self._latest[name] = (
+                identity if type(identity) is tuple or not isinstance(value, torch.Tensor) else id(value)
+            )
+            self._queue.append((step, name, metric))
+            self.unseen.discard(name)
+
+    def _read_histories(
+        self, frame: Frame, loop: Loop, variables: Mapping[str, object], step: int, known: list[str]
+    ) -> None:
+        """Lists that grow by one number a pass: `val_losses.append(...)`, `history["acc"].append(...)`."""
+        for site in frame.scope.sites[loop.site.index + 1 : loop.site.last + 1]:
+            call = getattr(site.node, "value", None)
+            if site.kind != "Expr" or last_name(getattr(call, "func", site.node)) != "append" or len(call.args) != 1:  # type: ignore[union-attr]
+                continue
+            if next(s for s in site.ancestors() if s.is_loop) is not loop.site or dotted(call.args[0]) in known:  # type: ignore[union-attr]
+                continue
+            for name, items in _lists_at(call.func.value, variables).items():  # type: ignore[union-attr]
+                if items and self._lengths.get(name) != len(items):
+                    self._lengths[name] = len(items)
+                    is_row = isinstance(items[-1], dict) and _HISTORY.search(name)
+                    for key, item in items[-1].items() if is_row else [(name, items[-1])]:
+                        if _METRIC.search(str(key)) and key not in known and (metric := as_metric(item)) is not None:
+                            self._queue.append(
+                                (step, f"epoch {key}" if key in (*self._each_step, "loss") else str(key), metric)
+                            )
+
+
+def _lists_at(node: Any, variables: Mapping[str, object]) -> dict[str, list[Any]]:
+    if name := dotted(node):
+        value = value_at(name, variables)
+        return {name: value} if isinstance(value, list) else {}
+    holder = value_at(dotted(getattr(node, "value", node)), variables)
+    return (
+        {str(key): items for key, items in holder.items() if isinstance(items, list)}
+        if isinstance(holder, dict)
+        else {}
+    )

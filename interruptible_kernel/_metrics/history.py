@@ -1,0 +1,240 @@
+"""A run's metrics: all of them in a CSV file, and a summary of fixed size for the charts.
+
+The training thread only appends to a queue. The monitor empties it, which is also when numbers on a GPU
+are fetched, many at once, so that no step waits for the device.
+"""
+
+from __future__ import annotations
+
+import collections
+import csv
+import itertools
+import math
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from .. import _log
+from .._control.status import Curve, Point
+from .repeated_steps import RepeatedSteps
+
+MOST_POINTS = 240
+MOST_CURVES = 24
+_FORMULA = ("=", "+", "-", "@", "\t", "\r", "'")
+_HEADER = "step,metric,value\n"
+
+
+class Series(Struct):
+    """Buckets of [first step, last step, low, high, sum, count]. When they run out, neighbours merge."""
+
+    buckets: list[list[int | float]] = msgspec.field(default_factory=list)
+    width: int = 1
+    last: float = math.nan
+    not_finite: list[int] = msgspec.field(default_factory=list)
+
+    def add(self, step: int, value: float) -> None:
+        self.last, buckets = value, self.buckets
+        if not math.isfinite(value):
+            if not self.not_finite or (len(self.not_finite) < 20 and step > 1.1 * self.not_finite[-1]):
+                self.not_finite.append(step)
+        elif buckets and (bucket := buckets[-1])[5] < self.width:
+            bucket[1], bucket[4], bucket[5] = step, bucket[4] + value, bucket[5] + 1
+            if value < bucket[2]:
+                bucket[2] = value
+            elif value > bucket[3]:
+                bucket[3] = value
+        else:
+            if len(buckets) == MOST_POINTS:
+                pairs = zip(buckets[::2], buckets[1::2], strict=True)
+                buckets[:] = [
+                    [a[0], b[1], min(a[2], b[2]), max(a[3], b[3]), a[4] + b[4], a[5] + b[5]] for a, b in pairs
+                ]
+                self.width *= 2
+            buckets.append([step, step, value, value, value, 1])
+
+    def curve(self, name: str) -> Curve:
+        buckets = self.buckets
+        points = tuple(Point((b[0] + b[1]) / 2, b[2], b[3], b[4] / b[5]) for b in buckets)
+        count = sum(bucket[5] for bucket in buckets)
+        is_dense = count > 3 and 4 * count > buckets[-1][1] - buckets[0][0]
+        return Curve(name, points, self.last, tuple(self.not_finite), is_dense)
+
+
+class MetricsRecord(Struct):
+    """What a checkpoint keeps of the history."""
+
+    series: dict[str, Series]
+    length: int = msgspec.field(name="bytes")  # of the CSV file
+    saved: list[int]
+    resumed: list[int]
+
+
+class MetricHistory:
+    """Any thread may append to `queue`. One lock guards all the rest."""
+
+    def __init__(self) -> None:
+        self.queue: collections.deque[tuple[int, str, object]] = collections.deque()
+        self.saved_at: list[int] = []
+        self.resumed_at: list[int] = []
+        self.on_not_finite: Callable[[str, int, float], None] | None = None
+        self.repeats: RepeatedSteps | None = None
+        self._series: dict[str, Series] = {}
+        self._cells: dict[str, str] = {}
+        self._curves: tuple[Curve, ...] | None = ()
+        self._lock = threading.RLock()
+        self._path: Path | None = None
+        self._length = 0
+        self._unwritten: list[str] = []
+        self._keeps_rows = True
+
+    def write_to(self, path: Path, earlier: Path | None = None) -> None:
+        """Start the file, or go on with the rows of `earlier` that the checkpoint knew of."""
+        with self._lock:
+            earlier = earlier or self._path
+            is_usable = earlier is not None and earlier.is_file() and 0 < self._length <= earlier.stat().st_size
+            if is_usable and earlier and earlier != path:
+                with open(earlier, "rb") as source, open(path, "wb") as copy:
+                    copy.writelines(iter(lambda: source.read(2**20), b""))
+            with open(path, "ab") as file:
+                self._length = file.truncate(self._length if is_usable else 0)
+            self._path = path
+            if not is_usable:
+                means = [
+                    (int(b[1]), name, b[4] / b[5]) for name, series in self._series.items() for b in series.buckets
+                ]
+                self._unwritten = [_HEADER, *(f"{step},{_cell(name)},{mean!r}\n" for step, name, mean in sorted(means))]
+            self.drain()
+
+    def mend(self) -> None:
+        """If the file has been deleted, start it again from what the charts hold."""
+        with self._lock:
+            if self._path and not self._path.exists():
+                self.write_to(self._path)
+
+    def read_from(self, path: Path) -> None:
+        """For a finished run, which adds no rows."""
+        self._path = path
+
+    def keep_no_rows(self) -> None:
+        """For a rank other than the first."""
+        self._keeps_rows = False
+
+    def rows(self) -> tuple[Path | None, str]:
+        """The file, and what is not in it. For `read_table` in another process."""
+        with self._lock:
+            return self._path, "".join(self._unwritten)
+
+    def detach_file(self) -> None:
+        """Keep the rows in memory: the file goes with an attempt that has no checkpoint."""
+        with self._lock:
+            self._unwritten[:0] = [self._path.read_bytes().decode()] if self._path and self._path.is_file() else []
+            self._path = None
+
+    def drain(self) -> None:
+        with self._lock:
+            rows = _as_numbers([self.queue.popleft() for _ in range(len(self.queue))])
+            for step, name, value in rows:
+                series = self._series.get(name) or self._start(name)
+                if self.on_not_finite and not series.not_finite and not math.isfinite(value):
+                    self.on_not_finite(name, step, value)
+                series.add(step, value)
+                if self.repeats:
+                    self.repeats.see(step, name, value)
+            if rows:
+                self._curves = None
+            if rows and self._keeps_rows:
+                self._unwritten.append(
+                    "".join([f"{step},{self._cells[name]},{value!r}\n" for step, name, value in rows])
+                )
+            self._write()
+
+    def curves(self) -> tuple[Curve, ...]:
+        with self._lock:
+            if self._curves is None:
+                self._curves = tuple(series.curve(name) for name, series in list(self._series.items())[:MOST_CURVES])
+            return self._curves
+
+    def table(self) -> dict[str, list[float]]:
+        self.drain()
+        with self._lock:
+            return read_table(*self.rows())
+
+    def mark_saved(self, step: int) -> None:
+        with self._lock:
+            self.saved_at = [*self.saved_at[:: 1 + (len(self.saved_at) >= 40)], step]
+
+    def record(self) -> MetricsRecord:
+        self.drain()
+        with self._lock:
+            series = {
+                name: Series([list(bucket) for bucket in one.buckets], one.width, one.last, list(one.not_finite))
+                for name, one in self._series.items()
+            }
+            return MetricsRecord(series, self._length, list(self.saved_at), self.resumed_at[-40:])
+
+    def adopt(self, record: MetricsRecord, step: int) -> None:
+        with self._lock:
+            self._cells |= {name: _cell(name) for name in record.series}
+            self._series |= record.series
+            self._length, self._curves = record.length, None
+            self.saved_at, self.resumed_at = [*record.saved, step], [*record.resumed, step]
+
+    def _start(self, name: str) -> Series:
+        self._cells[name] = _cell(name)
+        return self._series.setdefault(name, Series())
+
+    def _write(self) -> None:
+        if self._path and self._unwritten:
+            # On a full disk the rows wait; the failed checkpoint is what tells the user.
+            with _log.ignoring(OSError, "writing metrics"), open(self._path, "r+b", buffering=0) as file:
+                data = "".join(self._unwritten).encode(errors="replace")
+                file.seek(self._length)
+                if file.write(data) == len(data):
+                    self._length, self._unwritten = self._length + len(data), []
+                else:
+                    file.truncate(self._length)
+
+
+def read_table(path: Path | None, more: str = "") -> dict[str, list[float]]:
+    """A column for each metric and a row for each step that has any, with NaN in the gaps."""
+    rows: dict[int, dict[str, float]] = {}
+    names: dict[str, None] = {}
+    text = path.read_bytes().decode(errors="replace") if path and path.is_file() else ""
+    text = text[: text.rfind("\n") + 1]  # another process may be writing the last row
+    for step, cell, value in csv.reader((text + more).splitlines(keepends=True)):
+        if step != "step":
+            name = cell.removeprefix("'")
+            rows.setdefault(int(step), {})[name] = float(value)
+            names[name] = None
+    steps = sorted(rows)
+    columns = {name + "_" * (name == "step"): [rows[step].get(name, math.nan) for step in steps] for name in names}
+    if "lr" in columns:
+        columns["lr"] = list(itertools.accumulate(columns["lr"], _unless_missing))
+    return {"step": list(steps), **columns}
+
+
+def _unless_missing(last: float, value: float) -> float:
+    return last if math.isnan(value) else value
+
+
+def _cell(name: str) -> str:
+    """A spreadsheet would run a name such as `=1+1`."""
+    text = f"'{name}" if name.startswith(_FORMULA) else name
+    return '"' + text.replace('"', '""') + '"' if not text.isprintable() or any(c in text for c in '",;') else text
+
+
+def _as_numbers(rows: list[tuple[int, str, Any]]) -> list[tuple[int, str, float]]:
+    on_devices = collections.defaultdict(list)
+    for place, (_, _, value) in enumerate(rows):
+        if type(value) is not float:
+            on_devices[value.device].append(place)
+    for places in on_devices.values():
+        import torch
+
+        for place, number in zip(places, torch.stack([rows[place][2] for place in places]).tolist(), strict=True):
+            rows[place] = (*rows[place][:2], number)
+    return rows

@@ -1,0 +1,112 @@
+"""Bars, speed and time left, worked out from the open loops. Pauses do not count."""
+
+from __future__ import annotations
+
+import collections
+import re
+import time
+
+from .._control.status import Bar
+from .._source.sites import last_name, walk_scope
+from .._tracing.frames import Frame, Loop, Role
+
+_LABELS = re.compile(r"epoch|fold|trial|phase|stage|round|episode|seed|run|task")
+_WINDOW = 20.0  # seconds over which speed is measured
+
+
+class Clock:
+    """The time spent training, over all of a run's resumes."""
+
+    def __init__(self) -> None:
+        self.before = 0.0
+        self.began = time.time()  # when the first of the runs that this one continues did
+        self._since: float | None = time.monotonic()
+
+    @property
+    def elapsed(self) -> float:
+        since = self._since
+        return self.before + (0.0 if since is None else time.monotonic() - since)
+
+    def stop(self) -> None:
+        self.before, self._since = self.elapsed, None
+
+    def start(self) -> None:
+        self._since = time.monotonic()
+
+
+class Progress:
+    """The bars and estimates of one run."""
+
+    def __init__(self) -> None:
+        self.bars: tuple[Bar, ...] = ()
+        self.step_loop: Loop | None = None  # the latest
+        self.rate: float | None = None
+        self.remaining: float | None = None
+        self.waiting_share: float | None = None
+        self._samples: collections.deque[tuple[float, int, float]] = collections.deque()
+        self._start: tuple[Loop, float, float] | None = None
+
+    def update(self, frame: Frame, step: int, waited: float, elapsed: float) -> None:
+        loops = [loop for open_frame in frame.stack() for loop in list(open_frame.loops) if loop.role is not Role.INNER]
+        if not loops or not any(loop.role is not Role.SIDE for loop in loops):
+            return
+        bars = [
+            Bar(_label(loop, loops), loop.passes - loop.is_inside, loop.total, loop.is_inside and loop is not loops[-1])
+            for loop in loops
+        ]
+        self.bars = (*bars, *self._finished_batches()) if loops[-1].role is Role.OUTER else tuple(bars)
+        self._measure(step, waited, elapsed)
+        self._estimate(loops, elapsed)
+
+    def complete(self, loop: Loop) -> None:
+        """The outermost loop has run out."""
+        inner = self._finished_batches() if loop.role is Role.OUTER else ()
+        self.bars, self.remaining = (Bar(_label(loop, [loop]), loop.passes, loop.total), *inner), None
+
+    def _finished_batches(self) -> tuple[Bar, ...]:
+        """Between two epochs the bar of batches stays, so that the panel does not jump."""
+        loop = self.step_loop
+        return (Bar("batch", loop.passes, loop.total),) if loop else ()
+
+    def release(self) -> None:
+        self._start = self.step_loop = None
+
+    def _measure(self, step: int, waited: float, elapsed: float) -> None:
+        samples = self._samples
+        if step and (not samples or step != samples[-1][1]):
+            samples.append((elapsed, step, waited))
+        while len(samples) > 5 and elapsed - samples[0][0] > _WINDOW:
+            samples.popleft()
+        if len(samples) > 1 and (span := samples[-1][0] - samples[0][0]) > 0:
+            self.rate = (samples[-1][1] - samples[0][1]) / span
+            self.waiting_share = min(1.0, (samples[-1][2] - samples[0][2]) / span)
+
+    def _estimate(self, loops: list[Loop], elapsed: float) -> None:
+        done, weight = 0.0, 1.0
+        for loop in loops:
+            if loop.role is Role.SIDE:
+                done += weight * (self.rate is not None)
+                break
+            if not loop.total:
+                break
+            weight /= loop.total
+            done += weight * (loop.passes - loop.is_inside)
+        if self._start is None or self._start[0] is not loops[0]:
+            self._start, self.remaining = (loops[0], done, elapsed) if self._samples else None, None
+        elif done > self._start[1]:
+            self.remaining = max(0.0, (1 - done) * (elapsed - self._start[2]) / (done - self._start[1]))
+
+
+def _label(loop: Loop, loops: list[Loop]) -> str:
+    if loop.role is Role.SIDE:
+        return "evaluating"
+    if loop.role is Role.STEP:
+        return "batch" if loop.over_loader or len(loops) > 1 else "step"
+    target = getattr(loop.site.node, "target", None)
+    names = [
+        match[0]
+        for node in walk_scope([target] if target else [])
+        if (match := _LABELS.search(last_name(node).lower()))
+    ]
+    is_innermost = not any(inner.role is Role.OUTER for inner in loops[loops.index(loop) + 1 :])
+    return names[0] if names else "epoch" if is_innermost else "round"

@@ -1,0 +1,1 @@
+"""What a run needs of the kernel: signals, messages, output and tracebacks."""

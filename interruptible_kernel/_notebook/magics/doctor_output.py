@@ -1,0 +1,84 @@
+"""`%train doctor` in a cell: the machine's limits, or a loader's examination with a progress bar."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import sys
+import time
+from pathlib import Path
+
+from ... import _text
+from ..._errors import BadInput, Interrupted
+from ..._health import limits, resources, workers
+
+_GB = 2**30
+
+
+def machine(folder: Path, *, has_kernel: bool, has_buttons: bool) -> str:
+    limit, left, is_container = resources.memory_bounds()
+    memory = f"{_text.size(left)} free of {_text.size(limit)}" + " (the container's limit)" * is_container
+    rows = [
+        ("memory", memory, "Close other kernels." * (left < min(_GB, limit / 10))),
+        ("cores", f"{resources.cores():g}", ""),
+    ]
+    if shared := limits.shared_memory():
+        advice = "Loader workers may die: give the container `--shm-size=8g`." * (shared.left < _GB / 2)
+        rows.append(("shared memory", f"{_text.size(shared.left)} free of {_text.size(shared.limit)}", advice))
+    if files := limits.descriptors():
+        advice = "Raise `ulimit -n` before starting Jupyter." * (files.left < 900)
+        rows.append(("open files", f"{files.used:,} in use; the limit is {files.limit:,}", advice))
+    if disk := limits.disk(folder):
+        rows.append(
+            (
+                "disk",
+                f"{_text.size(disk.left)} free for {_text.path(folder)}",
+                "Make room, or use `--dir`." * (disk.left < _GB),
+            )
+        )
+    method = workers.start_method()
+    rows.append(
+        ("start method", method, "Datasets for workers have to be imported from a .py file." * (method != "fork"))
+    )
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("ipywidgets", "ipykernel"))
+    advice = "" if has_buttons else "Buttons cannot work in a waiting cell here: use the verbs."
+    rows.append(("widgets", versions if has_kernel else "none in a terminal; progress is text", advice * has_kernel))
+    return "\n".join(f"{'!!' if advice else 'ok'}  {name:14}{value}. {advice}".rstrip() for name, value, advice in rows)
+
+
+def examine(expression: str, namespace: dict[str, object]) -> None:
+    from ..._health.doctor import Doctor
+
+    try:
+        subject = eval(expression, namespace)
+    except Exception as error:
+        raise BadInput(f"`{expression}` gives {type(error).__name__}: {error}. Name a loader or a dataset.") from None
+    several = getattr(subject, "loaders", None) if type(subject).__module__.startswith("fastai") else None
+    for name, one in {f"{expression}[{n}]": one for n, one in enumerate(several or ())}.items() or [
+        (expression, subject)
+    ]:
+        bar = _Bar()
+        doctor = Doctor(name, one, bar.show)
+        try:
+            report = doctor.examine()
+        except KeyboardInterrupt:
+            raise Interrupted(f"Interrupted. {doctor.so_far()}") from None
+        finally:
+            bar.clear()
+        print(report)
+
+
+class _Bar:
+    """A progress bar on one line of text."""
+
+    def __init__(self) -> None:
+        self._shown_at, self._width = 0.0, 0
+
+    def show(self, label: str, done: int, total: int | None) -> None:
+        if time.monotonic() - self._shown_at > 0.25:
+            filled = 30 * done // total if total else 0
+            text = f"[{'#' * filled:.<30}] {done:,}/{total:,} {label}" if total else f"{done:,} {label}"
+            print(f"\r{text:{self._width}}", end="", flush=True, file=sys.stdout)
+            self._shown_at, self._width = time.monotonic(), len(text)
+
+    def clear(self) -> None:
+        print(f"\r{'':{self._width}}\r", end="", flush=True)

@@ -1,0 +1,1 @@
+"""Shows a run's status, as widgets, HTML or text."""

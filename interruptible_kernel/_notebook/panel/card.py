@@ -1,0 +1,87 @@
+"""A run's status as HTML. Everything that came from the user is escaped here or in `chart`."""
+
+from __future__ import annotations
+
+import re
+from html import escape
+from pathlib import Path
+
+from ... import _text
+from ..._control.status import Bar, State, Status
+from . import chart, summary
+
+_SHEET = Path(__file__).with_name("panel.css").read_text(encoding="utf-8")
+STYLE = "<style>" + re.sub(r"/\*.*?\*/|\s*\n\s*", "", _SHEET) + "</style>"
+_SIGNS = {"running": "●", "paused": "❚❚", "stalled": "▲", "stopped": "■", "finished": "✓", "failed": "✕"}
+
+
+def whole(status: Status) -> str:
+    """With no widget round it: what a saved or exported notebook shows."""
+    return f'{STYLE}<div class="ik-panel tex2jax_ignore mathjax_ignore">{head(status)}{body(status)}</div>'
+
+
+def head(status: Status) -> str:
+    tone = "stalled" if status.activity == "stalled" else status.state.value
+    facts = [
+        ("step", f"{status.step:,}"),
+        ("speed", summary.speed(status) if status.state is State.running else ""),
+        ("elapsed", _text.duration(status.elapsed)),
+        ("left", summary.left(status)),
+    ]
+    alerts = [_alert("paused", warning) for warning in status.warnings] + [_alert("failed", status.error)] * bool(
+        status.error
+    )
+    if status.is_overdue:
+        alerts.append(
+            _alert("paused", "The step has not ended yet. Force gives up on it, and keeps the last checkpoint.")
+        )
+    path = escape(_text.path(status.checkpoint.path)) if status.checkpoint else ""
+    return (
+        f'<div class="ik-{tone}"><div class="ik-top"><span class="ik-name">{chart.plain(status.name)}</span>'
+        f'<span class="ik-state"><span aria-hidden="true">{_SIGNS[tone]}</span>{summary.state(status)}</span>'
+        f'<span class="ik-saved" title="{path}"><span class="ik-quiet">checkpoint</span> '
+        f"{summary.saved(status)}</span></div>"
+        f'<div class="ik-bars">{"".join(map(_bar, status.bars))}</div>'
+        f"{_facts(facts, 'ik-facts')}{''.join(alerts)}</div>"
+    )
+
+
+def body(status: Status) -> str:
+    facts: list[tuple[str, str]] = []
+    if (used := status.resources) and status.state._is_live:
+        workers = f" with {used.workers} worker{'s' * (used.workers > 1)}" if used.workers else ""
+        limit = _text.size(used.memory_limit) + " limit" * used.is_container
+        facts += [
+            ("CPU", f"{used.cpu:.1f} of {used.cores:g} cores"),
+            ("memory", f"{_text.size(used.memory)} of {limit}{workers}"),
+        ]
+        facts += [("GPU memory", f"{_text.size(used.gpu[0])} of {_text.size(used.gpu[1])}")] if used.gpu else []
+    if status.waiting_share is not None:
+        facts.append(("waiting for data", f"{status.waiting_share:.0%}"))
+    if status.curves:
+        facts += [("▲", "checkpoint")] * bool(status.saved_at) + [("┊", "resumed")] * bool(status.resumed_at)
+    return chart.charts(status) + _facts(facts, "ik-facts ik-foot")
+
+
+def _bar(bar: Bar) -> str:
+    done = bar.done + bar.is_inside
+    if bar.total:
+        fill, count = f'class="ik-fill" style="width:{min(1, bar.done / bar.total):.1%}"', f"{done:,} / {bar.total:,}"
+    else:
+        fill, count = 'class="ik-fill ik-open"', f"{done:,}"
+    known = f' aria-valuenow="{bar.done}" aria-valuemax="{bar.total}"' if bar.total else ""
+    return (
+        f'<span class="ik-quiet">{chart.plain(bar.label)}</span><div class="ik-track" role="progressbar" '
+        f'aria-label="{escape(bar.label)}"{known}><div {fill}></div></div><span class="ik-count">{count}</span>'
+    )
+
+
+def _facts(facts: list[tuple[str, str]], classes: str) -> str:
+    shown = "".join(f'<span class="ik-quiet">{name} <b>{value}</b></span>' for name, value in facts if value)
+    return shown and f'<div class="{classes}">{shown}</div>'
+
+
+def _alert(tone: str, text: str) -> str:
+    """The first line or two: the whole notice is in the cell's output."""
+    brief = _text.clip(" ".join(line.strip(" -") for line in text.strip().splitlines()[:2]).removesuffix(" at:"), 240)
+    return f'<div class="ik-alert ik-{tone}">⚠ {chart.plain(brief.replace("`", ""))}</div>'

@@ -1,0 +1,56 @@
+"""A run's status as plain text, and the wording that the panel shares with it."""
+
+from __future__ import annotations
+
+import math
+import time
+
+from ... import _text
+from ..._control.status import State, Status
+
+
+def number(value: float) -> str:
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else f"{'-' * (value < 0)}inf"
+    if value and not 1e-3 <= abs(value) < 1e6:
+        mantissa, exponent = f"{value:.2e}".split("e")
+        return f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def state(status: Status) -> str:
+    return status.activity if status.activity not in ("", "ending") else status.state.value
+
+
+def speed(status: Status) -> str:
+    if not status.rate:
+        return ""
+    return f"{1 / status.rate:.1f} s/step" if status.rate < 1 else f"{status.rate:,.{int(status.rate < 100)}f} steps/s"
+
+
+def left(status: Status) -> str:
+    return _text.duration(status.remaining) if status.remaining is not None and status.state._is_live else ""
+
+
+def saved(status: Status) -> str:
+    if status.checkpoint is None:
+        return "none yet" if status.state._is_live else "none"
+    age = f" · {_age(time.time() - status.checkpoint.time)}" if status.state._is_live else ""
+    return f"step {status.checkpoint.step:,}{age} · {_text.size(status.checkpoint.size)}"
+
+
+def line(status: Status) -> str:
+    values = [f"{curve.name} {number(curve.last)}" for curve in status.curves[:4]]
+    pace = [speed(status), left(status) and f"{left(status)} left"] if status.state is State.running else []
+    return f"{status.name}: " + " · ".join(filter(None, [state(status), status.position, *values, *pace]))
+
+
+def paragraph(status: Status) -> str:
+    where = f" · {_text.path(status.checkpoint.path)}" if status.checkpoint else ""
+    return "\n".join(filter(None, [line(status), f"checkpoint: {saved(status)}{where}", status.error]))
+
+
+def _age(seconds: float) -> str:
+    if seconds < 60:
+        return "just now" if seconds < 5 else f"{seconds // 5 * 5:.0f} s ago"
+    return f"{seconds // 60:.0f} min ago" if seconds < 3600 else f"{seconds / 3600:.1f} h ago"

@@ -1,1 +1,0 @@
-"""A run in other processes: one child, several ranks, or those of torchrun."""

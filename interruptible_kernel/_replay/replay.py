@@ -1,0 +1,433 @@
+"""Walks the user's code back to where a checkpoint was taken.
+
+Python cannot jump into the middle of a loop, and a loader or a `with` block cannot come out of a file. So the cell runs
+from its top, under the side-effect guard, and each statement asks here whether to run. Only those in the journal do,
+seeing the values and random state that they first saw. Each open loop's iterator is brought to its place. At the
+innermost loop everything is restored, the random state last, and training goes on.
+
+A statement that runs again repeats any effect outside Python and its files, such as a request to a server.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Protocol
+
+import torch
+
+from .. import _text
+from .._checkpoint.reading import SavedState
+from .._checkpoint.schema import FrameRecord, LoopRecord, Record
+from .._errors import ResumeRefused
+from .._source.sites import Scope, Site
+from .._state.graph.report import ResumeReport
+from .._state.objects import kinds
+from .._state.settings import Setting, same
+from .._text import clip
+from .._tracing import written_files
+from .._tracing.baseline import Baseline
+from .._tracing.frames import Call, Entry, Frame, Loop, Role, value_at
+from .._tracing.protocols import SavedFit, Unwind
+from .._tracing.trace import Trace
+from .file_guard import FileGuard
+from .replay_plan import PlannedStatement, ReplayPlan
+from .replay_state import SAME_DATA, ReplayState
+from .setup_check import SetUpCheck
+from .side_effect_guard import SideEffectGuard
+
+
+class Refusal(Unwind):
+    """Leaves the user's code with the reason why the resume cannot go on."""
+
+    def __init__(self, error: ResumeRefused) -> None:
+        self.error = error
+
+
+class _Jump(Unwind):
+    """Enters an `except` block whose statements are in the journal."""
+
+    def __init__(self, handler: Site) -> None:
+        self.handler = handler
+
+
+class ReplayObserver(Protocol):
+    """Is told how the way back goes."""
+
+    def check(self) -> None:
+        """Raises if the user has asked to stop."""
+
+    def before_restoring(self, record: Record) -> None: ...
+
+    def arrived(self, frame: Frame, loop: Loop) -> None: ...
+
+
+class Replay:
+    """The `ReplayHooks` of one resume."""
+
+    def __init__(
+        self,
+        saved_state: SavedState,
+        trace: Trace,
+        baseline: Baseline,
+        report: ResumeReport,
+        observer: ReplayObserver,
+        world_size: int,
+    ) -> None:
+        self.report, self.record = report, saved_state.record
+        self.plans: dict[Frame, ReplayPlan] = {}  # of the frames that lead to the saved position
+        self.state = ReplayState(saved_state, trace, report)
+        self.has_been_left = False  # the innermost loop, by a `break`
+        self._set_up = SetUpCheck(saved_state, self.state.restorer, world_size)
+        self._records, self._observer = saved_state.record.frames, observer
+        self._trace, self._journal, self._registry, self._baseline = trace, trace.journal, trace.registry, baseline
+        self._guard, self._files = SideEffectGuard(), FileGuard(self.record.began, self.record.step)
+        self._forgiven = ""  # the first error of a statement that builds something
+        self._tainted: set[tuple[Frame, str]] = set()  # variables that an edit has reached
+        self._inside: Loop | None = None
+        self._has_item = False
+        self._is_earlier_call = self._has_skipped_structure = False
+
+    def prepare(self, history: Sequence[str]) -> list[str]:
+        """Check all that can be checked before the cell runs. Return the set-up's small data that was put back."""
+        record, cell = self.record, self._trace.frame
+        if record.obstacles:
+            raise ResumeRefused(f"This run cannot be re-entered: {record.obstacles[0]}.")
+        self._plan(cell, 0)
+        self._set_up.check_set_up()
+        self._set_up.find_edits(cell, self._baseline, history, _lengths(self._records))
+        self._tainted = {(cell, name) for name in cell.edits}
+        self._journal.serials = itertools.count(record.serial)
+        restored = self._set_up.restore_fixtures(cell)
+        self._guard.install(self._registry.namespace)
+        self.state.prepare_workers()
+        self._trace.temporary.earlier = self.state.temporary_folders()
+        return restored
+
+    def close(self, *, is_giving_up: bool = False) -> None:
+        self._guard.remove(is_giving_up=is_giving_up)
+        self._files.close()
+        self._trace.temporary.refill()
+
+    def at(self, frame: Frame, site: Site) -> bool:
+        if self._trace.unwinding:
+            return False
+        self._files.repair()
+        runs = self._runs(frame, site)
+        if runs and site.has_call:
+            self._files.protect(written_files.texts_passed(site, frame.visible()))
+        return runs
+
+    def explain(self, error: Exception) -> str:
+        """Why the way back failed; nothing if the error is the user's own, and deserves its traceback."""
+        cell = self._trace.frame.stack()[0]
+        is_edited = bool(self.report.edits or (cell in self.plans and self.plans[cell].alignment.notes))
+        is_unmade = isinstance(error, NameError) and error.name not in self._baseline.bound
+        if (is_edited or is_unmade) and not self._forgiven:
+            return ""
+        line = f"Line {cell.site.line} (`{clip(cell.site.text, 50)}`)" if cell.site else "The checkpoint"
+        return self._forgiven or f"{line} raised an error on the way back: {clip(_text.cause(error), 300)}."
+
+    def _runs(self, frame: Frame, site: Site) -> bool:
+        if frame.free and (isinstance(frame.free, Scope) or frame.free.holds(site)):
+            return not site.is_output
+        plan, frame.free = self.plans[frame], None
+        if plan.current and plan.current is plan.path:
+            self.lose_the_way(frame)
+        self._observer.check()
+        self._end_entry(frame)
+        if line := plan.take(site, frame.loops):
+            return self._run_again(frame, line)
+        ahead = plan.next_in(frame.loops)
+        if ahead and site.holds(ahead.site):
+            return True
+        return site in plan.alignment.added and plan.is_in_last_passes(frame.loops) and self._run_new(frame, site)
+
+    def decided(self, frame: Frame, site: Site) -> bool:
+        plan = self.plans.get(frame)
+        if frame.free or not plan:
+            return False
+        return not (plan.current and (plan.current is plan.path or plan.is_open(site, frame.loops)))
+
+    def branch(self, frame: Frame, site: Site) -> bool:
+        return self.plans[frame].arm_ahead(site) == "body"
+
+    def attempted(self, frame: Frame, site: Site) -> None:
+        ahead = self.plans[frame].next_in(frame.loops) if frame.is_replayed and not frame.free else None
+        if ahead and site.arm_towards(ahead.site) == "handlers":
+            raise _Jump(next(handler for handler in ahead.site.ancestors() if handler.parent is site))
+
+    def forgives(self, frame: Frame) -> bool:
+        """A statement from after training began may fail. Its results are in the checkpoint, or missed on arrival."""
+        plan = self.plans.get(frame)
+        if not plan or not (line := plan.current) or line is plan.path:
+            return False
+        if line.record.early or line.site.is_structural or line.site in plan.alignment.changed:
+            return False
+        if line.record.built and isinstance(error := sys.exception(), Exception) and not self._forgiven:
+            self._forgiven = (
+                f"`{clip(line.site.text, 50)}` raised an error on the way back: {clip(_text.cause(error), 300)}."
+            )
+        return True
+
+    def has_result(self, caller: Frame, scope: Scope) -> bool:
+        plan = self.plans.get(caller)
+        if caller.free or not plan or not plan.calls or plan.calls[0][0] != scope.name or not caller.entry:
+            return False
+        name, worked, saved = plan.calls.pop(0)
+        self._is_earlier_call = not worked
+        if worked:
+            caller.entry.calls.append(Call(name, worked, self.state.value(saved, f"{name}()")))
+        return bool(worked)
+
+    def enter(self, frame: Frame) -> None:
+        caller, depth = frame.caller, len(frame.stack()) - 1
+        assert caller
+        plan, is_earlier, self._is_earlier_call = self.plans.get(caller), self._is_earlier_call, False
+        is_on_path = plan and plan.path and plan.current is plan.path and not caller.free and not is_earlier
+        is_next = depth < len(self._records) and self._records[depth].name == frame.scope.name
+        if not (plan and is_on_path and is_next and len(caller.loops) == len(plan.open_loops)):
+            frame.free = frame.scope
+            return
+        record = self._records[depth]
+        self._plan(frame, depth)
+        frame.work = record.work
+        self._journal.enter(frame, record.serial)
+        if (caller.entry and caller.entry.editable) or record.signature != frame.scope.signature:
+            self._tainted |= {(frame, name) for name in frame.variables().keys() - frame.arguments.keys()}
+            self._note_edits(frame, record.arguments, frame.arguments)
+        if record.signature != frame.scope.signature:
+            self.report.edits.append(f"the parameters of `{frame.scope.name}` are now `{clip(frame.scope.signature)}`")
+
+    def open(self, frame: Frame, loop: Loop, source: Any) -> None:
+        plan, site = self.plans.get(frame), loop.site
+        is_open = bool(plan and not frame.free and plan.is_open(site, frame.loops))
+        if plan and is_open and (not site.comprehension or plan.current is plan.path):
+            saved = plan.open_loops[site]
+            self._trace.roles.classify(loop, frame, source, self._trace.step)
+            loop.role = saved.role
+            self._trace.start_loop(frame, loop, source)
+            loop.work, loop.pass_work, loop.first_call = saved.work, saved.pass_work, saved.first_call
+        elif plan and not frame.free and not site.comprehension:
+            self._journal.drop(frame, [frame.entry] if frame.entry else [])
+            loop.role, loop.first_entry, frame.entry = Role.OUTER, len(frame.entries), None
+        else:
+            self._trace.roles.classify(loop, frame, source, None)
+            if loop.role is Role.STEP and not loop.is_guess and self._is_on_path(frame):
+                self.refuse(f"The loop on line {site.line} would train again before the run is back where it stopped.")
+            loop.role, loop.iterator = Role.INNER, None if site.kind == "While" else iter(source)
+
+    def more(self, frame: Frame, loop: Loop) -> bool | None:
+        """Whether to make another pass; None once the run has arrived, and the loop goes on for real."""
+        plan = self.plans[frame]
+        frame.free = None
+        if not loop.site.comprehension:
+            self._end_entry(frame)
+            plan.abandon_pass(loop)
+        saved = plan.open_loops.get(loop.site) if loop.header or loop.site.comprehension else None
+        ahead = plan.next_in(frame.loops[:-1])
+        pass_id = ahead.passes.get(loop.site) if ahead else None
+        self._inside, self._has_item = loop, False
+        if pass_id is not None and not (saved and saved.inside and pass_id == saved.pass_id):
+            loop.pass_id = pass_id
+            return True
+        if saved is None:
+            return False
+        if loop.is_inside:
+            self.lose_the_way(frame)
+        if not saved.inside:
+            self.arrive(frame, loop)
+            return False if self.has_been_left else None
+        self._catch_up(loop, saved)
+        self._has_item = loop.is_inside = True
+        if loop.site.kind == "While" and plan.take(loop.site, frame.loops) is plan.path and plan.path:
+            self._inside, frame.site = None, loop.site
+            self._run_again(frame, plan.path)
+        return True
+
+    def has_item(self, frame: Frame) -> bool:
+        return frame.loops[-1].role is Role.INNER or self._has_item
+
+    def is_inside(self, frame: Frame) -> bool:
+        return frame.loops[-1] is self._inside if frame.loops else False
+
+    def lose_the_way(self, frame: Frame) -> NoReturn:
+        where = "The cell" if frame.caller is None else f"`{frame.scope.name}`"
+        self.refuse(f"{where} no longer leads to the loop in which the run stopped.")
+
+    def refuse(self, message: str) -> NoReturn:
+        self._trace.unwinding = True
+        raise Refusal(ResumeRefused(message))
+
+    def _plan(self, frame: Frame, depth: int) -> None:
+        try:
+            plan = ReplayPlan(self._records[depth], frame.scope, is_innermost=depth == len(self._records) - 1)
+        except ResumeRefused as error:
+            self.refuse(str(error))
+        self.report.edits += plan.alignment.notes
+        self.plans[frame], frame.is_replayed = plan, True
+
+    def _is_on_path(self, frame: Frame) -> bool:
+        plan = next(self.plans[open_frame] for open_frame in reversed(frame.stack()) if open_frame.is_replayed)
+        return plan.current is plan.path
+
+    def _run_again(self, frame: Frame, line: PlannedStatement) -> bool:
+        plan, site, record = self.plans[frame], line.site, line.record
+        self._journal.work, self._journal.steps = record.work, record.steps
+        is_source = plan.is_open(site, frame.loops) or (line is plan.path and site.last > site.index)
+        if not record.rerun or (not is_source and line is not plan.path and self._is_done_already(frame, line)):
+            if record.rerun:
+                self._carry_over(frame, line)
+                return False
+            passes = tuple(record.passes)
+            frame.entries.append(
+                Entry(record.serial, site, passes, record.work, record.steps, record.early, rerun=False)
+            )
+            return site.is_compound
+        self._set_pending(frame, str(record.serial))
+        self._guarded(lambda: self.state.show_as_seen(frame, record.seen, site.reads, is_source=is_source))
+        self._trace.rng.restore(self.state.saved_state.states(record.random))
+        entry = self._journal.begin(frame, site, record.serial)
+        entry.is_early, entry.whole = record.early, record.whole
+        if entry.whole:
+            frame.free = site
+            self._journal.look(frame, entry, site.all_reads)
+        inner = frame.scope.sites[site.index : site.last + 1] if entry.whole else [site]
+        is_changed = self._set_up.has_other_ranks or any(part in plan.alignment.changed for part in inner)
+        entry.editable = is_changed or self._reads_an_edit(frame, entry)
+        return True
+
+    def _carry_over(self, frame: Frame, line: PlannedStatement) -> None:
+        """A statement that need not run in this kernel stays in the journal, since a new kernel would need it."""
+        record = line.record
+        self._guarded(lambda: self.state.show_as_seen(frame, record.seen, frozenset(), is_source=False))
+        entry = self._journal.begin(frame, line.site, record.serial)
+        entry.is_early, entry.whole, entry.built = record.early, record.whole, record.built
+        entry.rebuilds = record.rebuilds
+        frame.entry = None
+
+    def _run_new(self, frame: Frame, site: Site) -> bool:
+        if site.is_jump or site.is_output:
+            return False
+        effects = self._trace.roles.reader.of_code([site.node], frame.visible(), frame.scope.module)
+        if effects.trains or effects.update:
+            return False
+        entry = self._journal.begin(frame, site)
+        entry.editable, entry.whole, frame.free = True, site.is_compound, site
+        return True
+
+    def _is_done_already(self, frame: Frame, line: PlannedStatement) -> bool:
+        """In the kernel that ran it, a statement such as `opt.add_param_group(...)` has had its effect."""
+        variables = frame.visible()
+        read = (id(kinds.unwrapped(variables[name])) for name in line.site.all_reads if name in variables)
+        inner = frame.scope.sites[line.site.index : line.site.last + 1] if line.record.whole else [line.site]
+        undoes_one = self._has_skipped_structure and any(site.text.endswith(".remove()") for site in inner)
+        is_done = (line.record.rebuilds or any(site.is_structural for site in inner)) and (
+            undoes_one or not self._baseline.survivors.isdisjoint(read)
+        )
+        self._has_skipped_structure |= is_done
+        return is_done
+
+    def _reads_an_edit(self, frame: Frame, entry: Entry) -> bool:
+        cell, variables = frame.stack()[0], frame.visible()
+        if any((frame if frame.owns(name) else cell, name) in self._tainted for name in entry.seen):
+            return True
+        reachable = (
+            self._registry.reachable({name: variables[name] for name in entry.seen}) if self._set_up.edited else ()
+        )
+        return any(id(value) in self._set_up.edited for value, _, _, _ in reachable)
+
+    def _end_entry(self, frame: Frame) -> None:
+        entry, line = frame.entry, self.plans[frame].current if frame.is_replayed else None
+        if entry is None:
+            return
+        self._journal.end(frame)
+        if entry.editable:
+            self._tainted |= {(frame, name) for name in entry.bound.keys() - entry.results.keys()}
+            self._note_edits(frame, line.record.results if line else None, entry.results)
+
+    def _note_edits(self, frame: Frame, before: dict[str, Setting] | None, now: dict[str, Setting]) -> None:
+        variables = frame.visible()
+        for name, value in now.items():
+            if before is None or name not in before or not same(before[name], value):
+                self._tainted.add((frame, name))
+            if before and name in before and not same(before[name], value):
+                frame.edits[name] = before[name], value_at(name, variables)
+
+    def _set_pending(self, frame: Frame, serial: str) -> None:
+        later = self._records[len(frame.stack()) :]
+        pending = {str(entry.serial) for record in later for entry in record.entries if entry.rerun}
+        pending |= {serial, *(str(record.serial) for record in later)}
+        self.state.restorer.pending = pending | (self.plans[frame].makers() if frame.is_replayed else set())
+
+    def _catch_up(self, loop: Loop, saved: LoopRecord) -> None:
+        loop.passes, loop.pass_id = saved.passes, saved.pass_id
+        if loop.draws is None or saved.draws is None:
+            return
+        loop.draws.follow(self.state.position(saved.draws))
+        loop.draws.catch_up(saved.draws["count"] - saved.inside)
+        if saved.inside:
+            try:
+                self._trace.item = loop.draws.draw()
+            except StopIteration:
+                self.refuse(f"`{clip(loop.site.text)}` now ends before pass {saved.passes}, in which the run stopped.")
+        loop.draws.stop_following()
+        if loop.draws.differs:
+            self.report.reasons.append(f"`{clip(loop.site.text)}` gives other data than it did. {SAME_DATA}")
+
+    def saved_fit(self, frame: Frame) -> SavedFit:
+        if not frame.is_replayed:
+            self.refuse(f"{frame.scope.name} would train before the run is back where it stopped.")
+        record = self.plans[frame].record
+        return SavedFit(record.note, record.loops[0].passes, self.state.saved_state.states(record.opened))
+
+    def arrive(self, frame: Frame, loop: Loop) -> None:
+        frames, record = frame.stack(), self.record
+        loops = {
+            one: plan.open_loops[one.site]
+            for open_frame in frames
+            if (plan := self.plans.get(open_frame))
+            for one in open_frame.loops
+        }
+        self.state.restorer.pending = set()
+        self._guarded(lambda: self.state.check_fit(frames))
+        self._catch_up(loop, loops[loop])
+        self.state.catch_up_iterators()
+        for path in self._files.still_open():
+            self.refuse(
+                f"The cell opens {_text.path(path)} afresh, through a library that cannot go on with the file as the "
+                f"run left it. {written_files.ADVICE}."
+            )
+        self._observer.before_restoring(record)
+        self._guarded(lambda: self.state.restore_all(frames, loops))
+        self.state.verify(frames)
+        if self._forgiven and self.report.reasons:
+            self.report.notes.append(self._forgiven)
+        self._journal.work, self._journal.steps = record.work, record.step
+        self._baseline.note_restored(record.frames[0].variables)
+        self._observer.arrived(frame, loop)
+        self._trace.replay = None
+        for open_frame in frames:
+            open_frame.is_replayed = False
+            self._trace.set_pace(open_frame)
+
+    def _guarded(self, action: Callable[[], None]) -> None:
+        try:
+            with torch.inference_mode(False):  # what is made in that mode could never be trained
+                action()
+        except ResumeRefused as error:
+            self.refuse(str(error))
+
+
+def _lengths(frames: list[FrameRecord]) -> frozenset[str]:
+    """The names that may decide how long the loops go on: those in their headers, and in the calls that lead there."""
+    texts = []
+    for frame in frames:
+        outline = frame.outline
+        texts += [outline[loop.site][1] for loop in frame.loops]
+        texts += [row[1] for row, after in itertools.pairwise(outline) if after[0] == "Break"]
+        texts += [outline[frame.entries[-1].site][1]] if frame is not frames[-1] else []
+    return frozenset(
+        word for text in texts for word in "".join(c if c.isalnum() or c == "_" else " " for c in text).split()
+    )

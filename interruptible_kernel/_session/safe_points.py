@@ -1,0 +1,173 @@
+"""Acts on requests between two steps.
+
+A loop boundary is safe only if nothing of a step is under way: no inner loop is open, and no graph is waiting for its
+backward pass. With several ranks, all have to be at the same one. A run whose steps never pass a boundary that we can
+see has no safe point, and can only be stopped by force.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping
+from typing import NoReturn
+
+from .._checkpoint.saver import Saver
+from .._data.iterator_tracking import TrackedIterator
+from .._distributed.ranks import Ranks
+from .._metrics.collector import MetricCollector
+from .._source.sites import Site
+from .._state.objects import kinds
+from .._tracing.baseline import Baseline
+from .._tracing.frames import Frame, Loop, Role
+from .._tracing.live_variables import carried_variables
+from .._tracing.pending_graphs import PendingGraphs, holds_a_graph
+from .._tracing.protocols import Unwind
+from .._tracing.trace import Trace
+from .checkpointer import Checkpointer
+from .monitor import Monitor
+from .pausing import Pausing
+from .status_updates import StatusUpdater
+
+_SLOW_SIDE_LOOP = 0.5  # seconds that a request waits before any loop between steps will do as a safe point
+
+
+class Stop(Unwind):
+    """Leaves the cell because the user has asked to."""
+
+
+class SafePoints:
+    """The trace's listener. Belongs to the training thread."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        baseline: Baseline,
+        checkpointer: Checkpointer,
+        saver: Saver,
+        status: StatusUpdater,
+        collector: MetricCollector,
+        monitor: Monitor,
+        ranks: Ranks,
+    ) -> None:
+        self.saved_error: BaseException | None = None  # the failed fetch at which the newest checkpoint was taken
+        self._control, self._trace, self._baseline, self._ranks = trace.control, trace, baseline, ranks
+        self._checkpointer, self._saver, self._schedule = checkpointer, saver, saver.schedule
+        self._status, self._collector, self._monitor = status, collector, monitor
+        self._pausing = Pausing(trace, baseline, checkpointer, status.clock, ranks)
+        self._graphs = PendingGraphs()
+
+    def step_done(self, frame: Frame, loop: Loop) -> None:
+        trace = self._trace
+        loss, trace.loss = trace.loss, None
+        trace.wants_loss = self._collector.after_step(frame, loop, trace.journal.steps, loss)
+        self.fit_step_done(frame, loop)
+
+    def fit_step_done(self, frame: Frame, loop: Loop) -> None:
+        step, progress = self._trace.journal.steps, self._status.progress
+        if progress.step_loop is None:
+            self._checkpointer.reserve_memory(frame)
+        progress.step_loop = loop
+        self._monitor.note_step(step)
+        if step >= self._schedule.due_step:
+            self._control.attention = True
+
+    def fit_logged(self, values: Mapping[str, object]) -> None:
+        self._collector.add(self._control.step, values)
+
+    def fit_ends(self, frame: Frame, loop: Loop) -> None:
+        self._status.note_completed(loop)
+
+    def pass_done(self, frame: Frame, loop: Loop) -> None:
+        self._collector.after_pass(frame, loop, self._control.step)
+
+    def training_ends(self, frame: Frame, loop: Loop, breaking_at: Site | None) -> None:
+        if breaking_at is None:
+            self._status.note_completed(loop)
+        self._checkpointer.note_loop_end(frame, loop, breaking_at)
+
+    def fetch_failed(self, frame: Frame, loop: Loop, undrawn: TrackedIterator, error: BaseException) -> None:
+        """The weights are between two steps, so the work so far can be kept, unless other ranks have gone on."""
+        if (
+            self._control.step
+            and self._ranks.size == 1
+            and self._is_safe(frame, loop)
+            and not isinstance(error, KeyboardInterrupt)
+        ):
+            self._status.note_position(frame, self._trace.waited)
+            self._checkpointer.save_now(undrawn, repeat_pass=loop.is_inside)
+            self.saved_error = error
+
+    def safe_point(self, frame: Frame, loop: Loop) -> None:
+        control = self._control
+        if self._trace.unwinding:
+            raise Stop
+        if not self._is_safe(frame, loop):
+            if control.wanted == "stop" and not self._trace.has_stepped:
+                self._unwind()
+            return
+        control.attention = self._checkpointer.is_fresh = False
+        if (trial := control.options.trial) and self._schedule.is_due(control.step):
+            control.stop() if control.step >= trial[-1] else control.save()
+            control.attention = False
+        if self._ranks.all_reach(loop):
+            self._act(frame)
+
+    def release(self) -> None:
+        self.saved_error = None
+        self._graphs.release()
+
+    def _act(self, frame: Frame) -> None:
+        control, ranks, wanted = self._control, self._ranks, set()
+        if ranks.any(control.wanted or control.saves_asked()):
+            self._checkpointer.save_now()
+            wanted = set(ranks.gather(control.wanted))
+        elif (
+            ranks.any(self._schedule.is_due(control.step))
+            and not ranks.any(control.save_error)
+            and self._saver.is_free()
+        ):
+            self._checkpointer.save_periodic()
+        stops = "stop" in wanted
+        if ranks.any(control.save_error and not control.is_forced) or ("pause" in wanted and not stops):
+            if "pause" not in wanted:
+                self._saver.wait()  # for the error that another rank has met
+            self._status.clock.stop()
+            self._status.update()
+            stops = not self._pausing.hold(frame)
+            self._schedule.restart(control.step)
+        if stops:
+            self._unwind()
+
+    def _unwind(self) -> NoReturn:
+        self._status.update()
+        self._trace.unwinding = self._control.attention = True
+        raise Stop
+
+    def _is_safe(self, frame: Frame, loop: Loop) -> bool:
+        trace, control = self._trace, self._control
+        if self._ranks.size > 1 and loop.role is not Role.STEP:
+            return False  # the other ranks need not be in this loop at all
+        if loop.role is Role.SIDE:
+            if loop.has_lost_items or any(outer.role is Role.INNER for one in frame.stack() for outer in one.loops):
+                return False
+            is_slow = trace.has_stepped and control.wanted and time.monotonic() - control.wanted_since > _SLOW_SIDE_LOOP
+            if trace.journal.work == loop.work and not (is_slow and loop.effects and not loop.effects.minor):
+                return False
+        return control.is_forced or not self._awaits_a_backward_pass(loop)
+
+    def _awaits_a_backward_pass(self, loop: Loop) -> bool:
+        trace, control = self._trace, self._control
+        is_due = self._checkpointer.holds_graphs and self._schedule.is_due(control.step)
+        if trace.roles.is_guessing or not (control.wanted or control.saves_asked() or is_due or self._ranks.size > 1):
+            return False
+        if self._ranks.size > 1:  # every rank has to give the same answer, whenever it was first asked
+            has_skipped = loop.may_evaluate and loop.passes > 0 and trace.backwards == loop.pass_backwards
+            return has_skipped and holds_a_graph(self._carried_objects())
+        is_step = loop.role is Role.STEP
+        may_evaluate = loop.role is Role.SIDE or (not is_step and trace.backwards > 0)
+        return self._graphs.must_wait(self._carried_objects, is_in_a_step_loop=is_step, may_evaluate=may_evaluate)
+
+    def _carried_objects(self) -> Iterator[object]:
+        roots = carried_variables(self._trace, self._baseline)
+        visits = self._trace.registry.reachable(roots, lambda value: kinds.is_tunable(value) or kinds.is_loader(value))
+        return (visit.value for visit in visits)

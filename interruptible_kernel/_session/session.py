@@ -1,0 +1,319 @@
+"""One run in a thread of this process: puts its parts together, runs the cell, and ends the run."""
+
+from __future__ import annotations
+
+import ast
+import asyncio
+import contextlib
+import contextvars
+import gc
+import inspect
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Protocol
+
+from .. import _log, _text
+from .._checkpoint.saver import Saver
+from .._checkpoint.setup_draws import SetUpDraws
+from .._control import runs, threads
+from .._control.cell import Cell, Host
+from .._control.control import Control
+from .._control.options import Options
+from .._control.schedule import Schedule
+from .._control.status import State
+from .._data.worker_signals import protect_earlier_workers
+from .._distributed.ddp import DdpState
+from .._distributed.ranks import Ranks, SingleRank
+from .._errors import TrainingError
+from .._health import stacks
+from .._metrics.collector import MetricCollector
+from .._metrics.history import MetricHistory
+from .._source.sites import Scope
+from .._state.object_registry import ObjectRegistry
+from .._store.attempts import OUTPUT
+from .._tracing.baseline import Baseline, PreviousRun
+from .._tracing.protocols import Unwind
+from .._tracing.trace import Trace
+from .._tracing.tracer import Tracer
+from . import summaries
+from .checkpointer import Checkpointer
+from .monitor import Monitor
+from .pause_guard import is_put_back
+from .resume import Finished, Resume
+from .safe_points import SafePoints, Stop
+from .starting_point import choose_start
+from .status_updates import StatusUpdater
+from .torch_settings import TorchSettings
+
+_WORTH_COLLECTING = 2**24  # bytes of state
+
+
+class Adapters(Protocol):
+    """Lets frameworks report their loops for the length of a run."""
+
+    def __call__(self, tracer: Tracer) -> AbstractContextManager[object]: ...
+
+
+class Session:
+    """The `Runner` for a thread. It owns the run's parts, and gives each only what that part needs."""
+
+    def __init__(
+        self,
+        cell: Cell,
+        options: Options,
+        host: Host,
+        adapters: Adapters,
+        previous: PreviousRun | None = None,
+        ranks: Ranks | None = None,
+    ) -> None:
+        self._cell, self._host, self._adapters = cell, host, adapters
+        self._ranks = ranks = ranks or SingleRank()
+        self.control = control = Control(options)
+        self.registry = ObjectRegistry(host.namespace, options.exclude, skips_frozen=options.skips_frozen)
+        self._trace = trace = Trace(Scope("<cell>", cell.tree.body, cell.tree), self.registry, control)
+        self._tracer = Tracer(trace, host, has_peers=ranks.size > 1)
+        control.counter, control.previous_run = trace.journal, previous
+        trace.wants_loss = not options.track
+        trace.loaders.outlive_termination = options.is_isolated or bool(options.command)
+
+        self.history = MetricHistory()
+        self.status = StatusUpdater(control, trace, self.history)
+        self._collector = MetricCollector(self.history, self.registry, options.track)
+        schedule = Schedule(options, keeps_time=ranks.is_rank_zero)
+        self.saver = Saver(control, self.history, schedule, ast.dump(cell.tree), ranks)
+        self.thread = threading.Thread(name=f"train-{options.name}", daemon=True, target=self._main)
+        self.monitor = Monitor(control, trace, self.status, schedule, self.thread, ranks.rank)
+        self._ddp = DdpState(self.registry)
+        self._settings, self._context = TorchSettings(), contextvars.copy_context()
+        # The training thread makes these, once it knows where the run starts.
+        self._baseline: Baseline | None = None
+        self._checkpointer: Checkpointer | None = None
+        self._safe_points: SafePoints | None = None
+        self._has_only_restored = False
+
+    # Requests and questions, from any thread
+
+    @property
+    def is_rank_zero(self) -> bool:
+        return self._ranks.is_rank_zero
+
+    def start(self) -> None:
+        self.thread.start()
+
+    def pause(self) -> None:
+        self.control.pause()
+
+    def resume(self) -> None:
+        self.control.resume()
+
+    def stop(self) -> None:
+        self.control.stop()
+
+    def save(self, folder: Path | None = None) -> Callable[[], bool]:
+        return self.control.save(folder)
+
+    def interrupt(self) -> None:
+        control = self.control
+        with control.lock:
+            if not control.can_abort:
+                control.pause()
+            elif control.state is State.running and not control.wanted:
+                control.stop()
+                threads.raise_in(self.thread, KeyboardInterrupt)
+
+    def force(self) -> None:
+        control = self.control
+        with control.lock:
+            control.is_forced = True
+            control.stop()
+            if control.state is State.running and control.activity not in ("saving", "ending"):
+                self._trace.unwinding = control.is_torn = True
+                threads.raise_in(self.thread, Stop)
+                for worker in self._trace.loaders.workers():
+                    worker.kill()
+
+    def leave(self, seconds: float) -> None:
+        control = self.control
+        if self.monitor.recorder:
+            self.monitor.recorder.excuse()
+        control.pause()
+        control.wait_for(lambda: control.state is not State.running or control.step == 0, seconds)
+
+    def metrics(self) -> dict[str, list[float]]:
+        return self.history.table()
+
+    def where(self) -> str:
+        return stacks.describe(stacks.stack_of(self.thread))
+
+    def output_file(self) -> Path | None:
+        return self.saver.attempt.folder / OUTPUT if self.saver.attempt else None
+
+    def has_work_to_keep(self) -> bool:
+        return self._trace.has_stepped
+
+    def variables_in_use(self) -> dict[str, bool]:
+        if (baseline := self._baseline) is None:
+            return {}
+        own = baseline.own_names
+        return {name: is_put_back(name, own) for name in baseline.names | baseline.globals}
+
+    def owns_worker(self, message: str) -> bool:
+        return any(f"(pid {pid})" in message for pid in list(self._trace.loaders.worker_ids))
+
+    # The training thread
+
+    def log(self, values: Mapping[str, object]) -> None:
+        trace = self._trace
+        if trace.replay is None and self.control.state._is_live:
+            self._collector.log(self.control.step + bool(trace.step and trace.step.is_inside), values)
+
+    def _main(self) -> None:
+        self._context.run(self._supervise)
+
+    def _supervise(self) -> None:
+        control, state, summary = self.control, State.failed, ""
+        try:
+            with self._host.in_training_thread():
+                state, summary = self._conclude(self._outcome())
+            self._release(state)
+        except Exception as error:  # a fault of ours must not leave the run "running" for ever, with its folder locked
+            _log.ignored("ending a run")
+            control.fail_with(control.error or error)
+            state = State.failed
+            self.saver.folder.release()
+        is_aborted = state is State.stopped and not self._trace.has_stepped
+        self._ranks.end(has_failed=control.error is not None or control.is_torn or is_aborted)
+        control.enter(state, summary)
+
+    def _outcome(self) -> BaseException | None:
+        try:
+            try:
+                self.monitor.start()
+                self._run()
+            finally:
+                with self.control.lock:
+                    self.control.can_abort, self.control.activity = False, "ending"
+        except BaseException as error:
+            return error
+        return None
+
+    def _run(self) -> None:
+        self._settings.apply()
+        threads.block_sigint()
+        runs.current.session = self
+        self._ranks.begin(self.control, self._trace, self.saver.schedule)
+        ddp = self._ddp.watching() if self._ranks.size > 1 else contextlib.nullcontext()
+        with self._adapters(self._tracer), threads.allowing_signal_handlers(), ddp:
+            self._run_the_cell()
+
+    def _run_the_cell(self) -> None:
+        control, trace = self.control, self._trace
+        draws = self.saver.draws = SetUpDraws(self.registry.namespace, self._host.history, control.options.exclude)
+        resume, previous = self._find_the_start(draws)
+        baseline = self._baseline = Baseline(trace.frame.scope, self.registry, previous)
+        self._checkpointer = Checkpointer(trace, baseline, self.saver, self.status, self._ranks, self._ddp, draws)
+        trace.listener = self._safe_points = SafePoints(
+            trace, baseline, self._checkpointer, self.saver, self.status, self._collector, self.monitor, self._ranks
+        )
+        protect_earlier_workers([*self.registry.namespace.values(), *(tracked.get() for tracked in baseline.objects)])
+        code = self.registry.cell = self._tracer.compile(self._cell)
+        if resume is None:
+            self.saver.begin(None, 0)
+        entering = resume.entering(baseline, draws, self._host.history) if resume else contextlib.nullcontext()
+        with trace.loaders.watching(), contextlib.suppress(Finished), entering:
+            self._warn_if_no_loop()
+            result = eval(code, self.registry.namespace)
+            if code.co_flags & inspect.CO_COROUTINE:
+                asyncio.run(result)
+        self._has_only_restored = resume is not None and resume.has_only_restored
+        control.value = trace.frame.value if self._cell.shows_value else None
+        control.settings_after = TorchSettings()
+        if unseen := self._collector.unseen:
+            control.tell(f"`--track` never saw a number in {_text.names(sorted(unseen))}.", is_warning=True)
+
+    def _find_the_start(self, draws: SetUpDraws) -> tuple[Resume | None, PreviousRun | None]:
+        """Also settles which draws of the set-up this run has: a checkpoint's, or this kernel's own."""
+        resume, previous = None, None
+        # Under torchrun each rank runs its own set-up, which may draw other data on purpose.
+        has_one_set_up = self._ranks.size == 1 or bool(self.control.options.ranks)
+        if start := choose_start(self.control, self.saver, self._ranks):
+            previous = self.control.previous_run if isinstance(self.control.previous_run, PreviousRun) else None
+            resume = Resume(
+                start, self._cell, self._trace, self.saver, self.status, self.monitor, self._ranks, self._ddp
+            )
+            resume.restore_draws(draws, has_one_set_up=has_one_set_up, is_same_kernel=previous is not None)
+        if has_one_set_up and not draws.record and not (resume and resume.is_format_1):
+            draws.capture()
+        return resume, previous
+
+    def _warn_if_no_loop(self) -> None:
+        if not self._trace.roles.cell_effects.loops:
+            self.control.tell(
+                "No loop can be seen in this cell or in your functions that it calls, so there may be nowhere safe to "
+                "pause. If a library trains from a DataLoader, the run can still stop between its batches. Otherwise "
+                "an interrupt ends the cell as usual, and a checkpoint is written when it finishes.",
+                is_warning=True,
+            )
+
+    def _conclude(self, outcome: BaseException | None) -> tuple[State, str]:
+        control, trace = self.control, self._trace
+        self.monitor.stop()
+        self.history.drain()
+        if self.history.repeats:
+            self.history.repeats.close()
+        self.status.clock.stop()
+        self.saver.wait()
+        if self._has_only_restored or (outcome is None and not trace.unwinding):
+            return State.finished, self._finish()
+        self.status.update()
+        is_saved = self._is_saved(outcome)
+        if isinstance(outcome, KeyboardInterrupt) and not trace.has_stepped:
+            control.fail_with(threads.without_our_frames(outcome))
+            return State.stopped, "Interrupted before the first step."
+        if outcome is None or isinstance(outcome, Unwind) or control.is_torn:
+            return State.stopped, summaries.stopped(control, is_saved=is_saved, has_stepped=trace.has_stepped)
+        control.fail_with(threads.without_our_frames(outcome))
+        if isinstance(outcome, TrainingError):
+            return State.failed, ""
+        explanation = self.monitor.explain(outcome)
+        return State.failed, summaries.failed(control, explanation, is_saved=is_saved, has_stepped=trace.has_stepped)
+
+    def _finish(self) -> str:
+        summary = ""
+        if self._checkpointer and not self._has_only_restored:
+            self._checkpointer.save_the_end()
+            summary = summaries.finished(self.control, self.status.clock.elapsed)
+        self.status.update()
+        return summary
+
+    def _is_saved(self, outcome: BaseException | None) -> bool:
+        """Whether the newest checkpoint holds all the steps. After an error past the loop's end, one is written."""
+        if not (self._checkpointer and self._safe_points):
+            return False
+        is_between_steps = outcome is self._safe_points.saved_error or (
+            self._trace.unwinding and not self.control.is_torn
+        )
+        if self._checkpointer.is_fresh and is_between_steps:
+            return True
+        return isinstance(outcome, Exception) and self._checkpointer.save_the_loop_end()
+
+    def _release(self, state: State) -> None:
+        """Keep the metrics and the outcome; drop all that refers to the user's objects."""
+        control, trace = self.control, self._trace
+        left = self._baseline.previous_run(self.registry, trace.iterators.all()) if self._baseline else None
+        control.previous_run = left
+        if state is not State.finished:
+            kept = [trace.iterators.find(iterator) for iterator, _ in left.iterators] if left else []
+            trace.loaders.end_workers(
+                [draws.inner() for draws in kept if draws and draws.inner], at_once=state is State.failed
+            )
+        self.monitor.close()
+        self.saver.close()
+        for part in (self._checkpointer, self._safe_points, self._collector, self.status.progress, self._tracer):
+            if part:
+                part.release()
+        self._baseline = self._checkpointer = self._safe_points = self.registry.cell = self.saver.draws = None
+        if state is State.stopped and control.checkpoint and control.checkpoint.size > _WORTH_COLLECTING:
+            gc.collect()  # an optimizer and its scheduler refer to each other

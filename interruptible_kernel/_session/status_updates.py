@@ -1,0 +1,57 @@
+"""Turns the running cell into the `Status` that the panel shows."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+
+from .._control.control import Control
+from .._control.status import Bar
+from .._health.resources import Resources
+from .._metrics.history import MetricHistory
+from .._metrics.progress import Clock, Progress
+from .._tracing.frames import Frame, Loop
+from .._tracing.trace import Trace
+
+
+class StatusUpdater:
+    """The training thread and the monitor both call it. Its lock guards `progress` and the control's `latest`."""
+
+    def __init__(self, control: Control, trace: Trace, metrics: MetricHistory) -> None:
+        self.metrics, self.clock, self.progress = metrics, Clock(), Progress()
+        self._control, self._trace = control, trace
+        self._lock = threading.RLock()
+
+    def update(self, *, with_curves: bool = True) -> None:
+        trace, progress, metrics = self._trace, self.progress, self.metrics
+        metrics.drain()
+        with self._lock:
+            if trace.replay is None and not trace.unwinding:
+                self.note_position(trace.frame, trace.waited + sum(draws.waited for draws in trace.iterators.all()))
+            self._control.latest = dataclasses.replace(
+                self._control.latest,
+                bars=progress.bars,
+                rate=progress.rate,
+                remaining=progress.remaining,
+                waiting_share=progress.waiting_share,
+                elapsed=self.clock.elapsed,
+                curves=metrics.curves() if with_curves else self._control.latest.curves,
+                saved_at=tuple(metrics.saved_at),
+                resumed_at=tuple(metrics.resumed_at),
+            )
+
+    def note_position(self, frame: Frame, waited: float) -> None:
+        with self._lock:
+            self.progress.update(frame, self._control.step, waited, self.clock.elapsed)
+
+    def note_completed(self, loop: Loop) -> None:
+        with self._lock:
+            self.progress.complete(loop)
+
+    def show_bars(self, *bars: Bar) -> None:
+        with self._lock:
+            self.progress.bars = bars
+
+    def note_resources(self, used: Resources) -> None:
+        with self._lock:
+            self._control.latest = dataclasses.replace(self._control.latest, resources=used)

@@ -1,0 +1,1 @@
+"""How each kind of object is saved and restored. `table` lists the kinds."""

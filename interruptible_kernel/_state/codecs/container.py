@@ -1,0 +1,177 @@
+"""Lists, tuples, sets, deques and dicts."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from ..graph import packing
+from ..graph.encoder import Encoder
+from ..graph.nodes import Node
+from ..graph.packing import tuple_class
+from ..graph.restorer import MISSING, Restorer
+from ..object_registry import TrackedObject
+from ..objects import autograd, kinds, members, values
+from ..objects.kinds import SCALARS, Kind
+from ..rebuilding import can_be_rebuilt
+from .fields import kept_settings, note_changes, restore_extras, save_extras
+
+_PACK_FROM = 64  # items; shorter lists stay in the table
+_SEQUENCES = {values.name_of(cls): cls for cls in (list, tuple, set, frozenset, collections.deque)}
+_MAPPINGS = {
+    values.name_of(c): c for c in (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
+}
+
+
+def save_sequence(encoder: Encoder, node: Node, items: Any, tracked: TrackedObject | None) -> None:
+    node["cls"] = values.name_of(type(items))
+    if isinstance(items, collections.deque):
+        node["maxlen"] = items.maxlen
+    if tracked and tracked.length is not None:
+        node["first_length"] = tracked.length
+    if hasattr(items, "_make"):
+        node["names"] = items._fields
+    save_extras(encoder, node, items)
+    if packed := _packed(items) if len(items) >= _PACK_FROM else None:
+        node["packed"], tensor = packed
+        node.update({"tensor": encoder.store(tensor), "device": str(tensor.device)})
+    elif packing.can_pack(items):
+        node["column"] = encoder.packer.column(list(items))
+    else:
+        encoder.count_bytes(16 * len(items))
+        node["items"] = [encoder.child(place, item) for place, item in enumerate(items)]
+
+
+def save_mapping(encoder: Encoder, node: Node, mapping: Any, tracked: TrackedObject | None) -> None:
+    node["cls"] = values.name_of(type(mapping))
+    if isinstance(mapping, collections.defaultdict):
+        node["factory"] = encoder.child("default_factory", mapping.default_factory)
+    save_extras(encoder, node, mapping)
+    pairs = members.parts(mapping, Kind.MAPPING)
+    if not (tracked and tracked.settings) and packing.can_pack(pairs) and packing.can_pack(pairs.values()):
+        node["columns"] = [encoder.packer.column(list(column)) for column in (pairs, pairs.values())]
+        return
+    encoder.count_bytes(16 * len(mapping))
+    node["pairs"] = [
+        (encoder.child(place, key), encoder.child(_Key(key), item)) for place, (key, item) in enumerate(pairs.items())
+    ]
+    if tracked:
+        note_changes(encoder, node, pairs, tracked)
+
+
+def restore_sequence(restorer: Restorer, index: int, node: Node, live: Any, path: str) -> object:
+    if restorer.is_kept_fixture(index, node, live) or _has_other_items(restorer, index, node, live, path):
+        return live
+    fits = values.name_of(type(live)) == node["cls"]
+    cls: Any = type(live) if fits else _SEQUENCES.get(node["cls"]) or _sequence_class(node)
+    present = list(live) if fits and not isinstance(live, set | frozenset) else []
+    if issubclass(cls, list | set | collections.deque):
+        if not fits or getattr(live, "maxlen", None) != node.get("maxlen"):
+            live = cls.__new__(cls)
+            if "maxlen" in node:
+                collections.deque.__init__(live, maxlen=node["maxlen"])
+        restorer.settle(index, live)
+        restore_extras(restorer, node, live, path)
+    if "packed" in node:
+        items = restorer.graph.unpacked(node, restorer.placer.device(node))
+    elif "column" in node:
+        items = restorer.unpack_column(node["column"], path)
+    else:
+        items = [
+            restorer.resolve(item, present[place] if place < len(present) else MISSING, f"{path}[{place}]")
+            for place, item in enumerate(node["items"])
+        ]
+    if not issubclass(cls, tuple | frozenset):
+        restorer.writes.append(lambda: members.refill(live, [item for item in items if item is not MISSING]))
+        return live
+    is_same = fits and len(items) == len(present) and all(a is b for a, b in zip(items, present, strict=True))
+    if not is_same and any(item is MISSING for item in items):
+        return live
+    live = live if is_same else tuple.__new__(cls, items) if hasattr(cls, "_make") else cls(items)
+    restore_extras(restorer, node, live, path)
+    return live
+
+
+def _has_other_items(restorer: Restorer, index: int, node: Node, live: object, path: str) -> bool:
+    """A list of objects that the user has added to or taken from, such as a pipeline of transforms."""
+    tracked = restorer.original(node, live) if "first_length" in node and "items" in node else None
+    if not (tracked and tracked.editable and tracked.length and restorer.report.is_edited(tracked)):
+        return False
+    if tracked.length == node["first_length"] or len(node["items"]) != node["first_length"] or restorer.tuning:
+        return False
+    restorer.report.other_object(path, f"{node['first_length']} items long", f"{tracked.length} items long")
+    restorer.kept.add((index, None))
+    return True
+
+
+def restore_mapping(restorer: Restorer, index: int, node: Node, live: Any, path: str) -> object:
+    if not isinstance(live, dict) or values.name_of(type(live)) != node["cls"]:
+        cls = _MAPPINGS.get(node["cls"]) or _subclass(node["cls"], dict, dict)
+        live = cls.__new__(cls)
+    restorer.settle(index, live)
+    if "factory" in node:
+        factory = restorer.resolve(node["factory"], live.default_factory or MISSING, f"{path}.default_factory")
+        restorer.writes.append(lambda: setattr(live, "default_factory", None if factory is MISSING else factory))
+    kept = kept_settings(restorer, index, live, {k: v for k, v in node.get("pairs", ()) if type(k) is str}, path)
+    restore_extras(restorer, node, live, path, kept)
+    pairs = list(zip(*(restorer.unpack_column(column, path) for column in node.get("columns", ())), strict=True))
+    for saved_key, saved in node.get("pairs", ()):
+        key = restorer.resolve(saved_key, MISSING, path)
+        present = dict.get(live, key, MISSING) if type(key) in kinds.SCALARS or torch.is_tensor(key) else MISSING
+        where = f"{path}[{key!r}]" if type(key) in kinds.SCALARS else path
+        pairs.append(
+            (key, kept.pop(key) if type(key) is str and key in kept else restorer.resolve(saved, present, where))
+        )
+
+    def write() -> None:
+        (collections.OrderedDict if isinstance(live, collections.OrderedDict) else dict).clear(live)
+        for key, item in [*pairs, *kept.items()]:
+            if key is not MISSING and item is not MISSING:
+                members.set_part(live, key, item)
+
+    restorer.writes.append(write)
+    return live
+
+
+def restore_member(restorer: Restorer, index: int, node: Node, live: object, path: str) -> object:
+    restorer.member_path = path
+    return restorer.unpacker.member(node["number"])
+
+
+class _Key:
+    """A mapping's key in a path, formatted only if a message needs it."""
+
+    def __init__(self, key: object) -> None:
+        self._key = key
+
+    def __str__(self) -> str:
+        return repr(self._key) if type(self._key) in SCALARS else "…"
+
+
+def _packed(items: Collection[Any]) -> tuple[str, torch.Tensor] | None:
+    """A long history as one tensor."""
+    classes = set(map(type, items))
+    if (numbers := packing.as_numbers(items, classes)) is not None:
+        return "numbers", numbers
+    if classes == {torch.Tensor}:
+        alike = {(t.dim(), t.dtype, t.device, t.requires_grad and t.is_leaf, bool(vars(t))) for t in items}
+        is_plain = len(alike) == 1 and (only := alike.pop())[0] == 0 and not any(only[3:])
+        if is_plain and not any(autograd.usable_leaves(tensor) for tensor in items if tensor.requires_grad):
+            with torch.no_grad():
+                return "tensors", torch.stack(list(items))
+    return None
+
+
+def _sequence_class(node: Node) -> Any:
+    cls = values.look_up(node["cls"])
+    if can_be_rebuilt(cls) and issubclass(cls, tuple(_SEQUENCES.values())):
+        return cls
+    return tuple_class(node) if node.get("names") else collections.deque if "maxlen" in node else tuple
+
+
+def _subclass(name: str, base: type, otherwise: type) -> Any:
+    cls = values.look_up(name)
+    return cls if can_be_rebuilt(cls) and issubclass(cls, base | otherwise) else base

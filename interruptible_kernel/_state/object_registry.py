@@ -1,0 +1,294 @@
+"""Gives objects a name that holds in the next kernel, and remembers how they were when the run met them.
+
+An object's origin is the path by which it was first reached: `loader.dataset.indices` for one from the set-up
+cells, `7#opt.defaults` for one that the run's statement number 7 made. The same code makes the same origins,
+which is how a checkpoint finds the object to restore in place.
+
+Unchanged scalars are settings, which the user may edit before a resume. Unchanged data is an input: its checksum is
+saved in its place. An edit that changes an object's path changes its origin, and then only its position can pair it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import sys
+import types
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .. import _log
+from . import fingerprint
+from .checksum import checksum, is_on_disk
+from .objects import hooks, kinds, members, native, sharded, user_code
+from .objects.kinds import SCALARS, Kind
+from .rebuilding import is_irreplaceable
+from .samples import SMALL, is_bulk, is_index, is_long_text, is_mapped
+from .settings import same, settings_among
+from .walk import PLAIN_DATA, Visit, Walk
+
+_COST_OF_AN_ITEM = 4096
+
+
+def maker(origin: str) -> str:
+    """The number of the statement that made the object, or nothing for one from the set-up."""
+    number, found, _ = origin.partition("#")
+    return number if found and number.isdecimal() else ""
+
+
+def reference_to(value: object) -> Callable[[], object]:
+    """Weak where possible: a loader's workers, say, have to end when the user's last reference does."""
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
+
+
+@dataclass(eq=False)
+class TrackedObject:
+    """An object's origin, and how it was when the run first met it."""
+
+    origin: str
+    kind: Kind
+    get: Callable[[], Any]
+    editable: bool  # from the set-up cells, or from a statement that the user has changed
+    settings: dict[str, Any] = field(default_factory=dict)
+    left: dict[str, Any] | None = None  # the settings as the last run left them
+    is_input: bool = False
+    shape: tuple[int, ...] | None = None  # of weights
+    others: frozenset[str] | None = None  # the names of its parts that are not settings
+    hooks: int = 0
+    length: int | None = None  # of a list of objects
+    is_watched: bool = False  # for change, by the next two
+    digest: int | None = None  # None if it cannot be read
+    version: int = 0
+    cost: int = 0  # of reading it again, in bytes of memory that take as long
+    has_changed: bool = False  # once it is known to have, it is not read again
+    items: list[Any] | None = None  # a long list's items in their first order
+    sources: list[TrackedObject] = field(default_factory=list)
+
+    def stamp(self, value: Any) -> None:
+        self.is_watched, self.has_changed = True, False
+        self.items = list(value) if self.is_input and isinstance(value, list) else None
+        self.digest, self.version = self._checksum(value), _version(value)
+        is_container = self.kind in (Kind.SEQUENCE, Kind.MAPPING)
+        self.cost = _COST_OF_AN_ITEM * len(value) if is_container else fingerprint.byte_count(value)
+
+    def renew_stamp(self) -> None:
+        """For a copy in another process, whose version counts from the start again."""
+        self.version = _version(self.get())
+
+    def may_be_unchanged(self) -> bool:
+        """What can be told without reading it."""
+        return self.digest is not None and not self.has_changed and self.version == _version(self.get())
+
+    def is_unchanged(self) -> bool:
+        """Whether it holds what it held. A long list may have been shuffled: see `order`."""
+        value = self.get()
+        if value is None or not self.is_watched:
+            return value is None
+        self.has_changed = not (self.may_be_unchanged() and self.digest == self._checksum(value))
+        return not self.has_changed
+
+    def order(self) -> list[int] | None:
+        """Where each item of a long list came from; [] if none has moved, None if the items are others."""
+        value = self.get()
+        if self.items is None or (len(value) == len(self.items) and all(map(operator.is_, value, self.items))):
+            return []
+        places = {id(item): place for place, item in enumerate(self.items)}
+        order = [places.get(id(item), -1) for item in value]
+        return None if -1 in order else order or None
+
+    def _checksum(self, value: object) -> int | None:
+        if self.kind is Kind.INSTANCE:
+            return native_checksum(value)
+        if self.items is not None and members.extras(value, self.kind):
+            return None  # the items' sum would not cover its attributes
+        return checksum(value if self.items is None else self.items)
+
+
+def native_checksum(value: object) -> int | None:
+    try:
+        return checksum(native.contents(value))
+    except Exception:  # it cannot be pickled, which the encoder reports
+        _log.ignored("reading native state")
+        return None
+
+
+def _version(value: object) -> int:
+    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
+
+
+@dataclass
+class Findings:
+    """What a walk came across."""
+
+    objects: list[TrackedObject] = field(default_factory=list)  # new ones; they last as long as this list does
+    globals: set[str] = field(default_factory=set)
+    built: bool = False  # something that is more than plain data
+    irreplaceable: bool = False  # something that a checkpoint alone could not make again
+    learns: bool = False  # weights
+    inputs: list[TrackedObject] = field(default_factory=list)
+
+
+class ObjectRegistry:
+    """The tracked objects of one run. It holds them weakly: each lasts as long as its maker's record."""
+
+    def __init__(
+        self, namespace: dict[str, object], excluded: frozenset[str] = frozenset(), *, skips_frozen: bool = False
+    ) -> None:
+        self.skips_frozen = skips_frozen
+        self.namespace = namespace
+        self.excluded = excluded
+        self.parameter_shapes: set[tuple[int, ...]] = set()
+        self.inherited: dict[int, TrackedObject] = {}  # from an earlier run of this kernel that is being resumed
+        self.cell: types.CodeType | None = None  # which holds the code of the cell's own functions
+        self.shard_names: dict[tuple[object, ...], str] = {}  # in the checkpoint last captured or restored
+        self._by_id: weakref.WeakValueDictionary[int, TrackedObject] = weakref.WeakValueDictionary()
+        self._by_origin: weakref.WeakValueDictionary[str, TrackedObject] = weakref.WeakValueDictionary()
+        self._generators: weakref.WeakValueDictionary[str, TrackedObject] = weakref.WeakValueDictionary()
+
+    def of(self, value: object) -> TrackedObject | None:
+        tracked = self._by_id.get(id(value))
+        return tracked if tracked and tracked.get() is value else None
+
+    def at(self, origin: str) -> TrackedObject | None:
+        return self._by_origin.get(origin)
+
+    def register(self, tracked: TrackedObject) -> None:
+        self._by_id[id(tracked.get())] = self._by_origin[tracked.origin] = tracked
+        if tracked.kind is Kind.RANDOM:
+            self._generators[tracked.origin] = tracked
+
+    def forget(self, objects: Iterable[TrackedObject]) -> None:
+        for tracked in objects:
+            if self._by_id.get(id(tracked.get())) is tracked:
+                del self._by_id[id(tracked.get())]
+            self._by_origin.pop(tracked.origin, None)
+            self._generators.pop(tracked.origin, None)
+
+    def of_sharded_modules(self) -> list[TrackedObject]:
+        known = list(self._by_id.values()) if "torch.distributed.fsdp" in sys.modules else []
+        return [tracked for tracked in known if tracked.kind is Kind.MODULE and sharded.is_taken_over(tracked.get())]
+
+    def inputs(self) -> list[TrackedObject]:
+        return [tracked for tracked in list(self._by_origin.values()) if tracked.is_input and tracked.get() is not None]
+
+    def generators(self) -> dict[str, Any]:
+        return {
+            f"={origin}": tracked.get()
+            for origin, tracked in list(self._generators.items())
+            if tracked.get() is not None
+        }
+
+    def track(
+        self, roots: Mapping[str, object], prefix: str = "", *, editable: bool = True, older: Collection[int] = ()
+    ) -> Findings:
+        """Track what is new under the roots, and under the notebook's variables that their functions use."""
+        walk = Walk(self.namespace, self.excluded, lambda value: id(value) in older or self.of(value))
+        found, taken = Findings(globals=walk.globals), {tracked.origin for tracked in self.inherited.values()}
+        for value, kind, path, in_dataset in self._visits(walk, roots):
+            if (kind in (Kind.SCALAR, Kind.VALUE) and not is_long_text(value)) or (
+                kind is Kind.SEQUENCE and type(value) is tuple and not value
+            ):
+                continue
+            origin = "0#" * (path in taken) + prefix + path
+            tracked = self._inherit(value) or self._track(value, kind, origin, in_dataset, editable)
+            self.register(tracked)
+            found.objects.append(tracked)
+            found.built |= tracked.is_input or kind not in PLAIN_DATA or is_mapped(value)
+            found.irreplaceable |= is_irreplaceable(value, kind)
+        return found
+
+    def untracked(self, roots: Mapping[str, object]) -> set[int]:
+        """The ids of the objects under the roots that no statement is known to make."""
+
+        def is_closed(value: object) -> bool:
+            tracked = self.of(value)
+            return tracked is not None and (
+                tracked.is_input or tracked.kind in (Kind.MODULE, Kind.CODE) or kinds.is_tunable(value)
+            )
+
+        return {id(value) for value, _, _, _ in self.reachable(roots, is_closed) if not self.of(value)}
+
+    def inspect(self, roots: Mapping[str, object]) -> Findings:
+        """Look for weights and inputs under the roots, tracking nothing."""
+        walk = Walk(self.namespace, self.excluded)
+        found = Findings(globals=walk.globals)
+        for value, kind, _, _ in self._visits(walk, roots):
+            tracked = self.of(value)
+            if tracked and tracked.is_input:
+                found.inputs.append(tracked)
+            elif kind in (Kind.TENSOR, Kind.ARRAY):
+                large = fingerprint.byte_count(value) > 16 * SMALL and not is_index(value)
+                found.learns |= large or isinstance(value, torch.nn.Parameter) or getattr(value, "requires_grad", False)
+        return found
+
+    def reachable(self, roots: Mapping[str, object], skip: Callable[[object], object] | None = None) -> Iterator[Visit]:
+        return self._visits(Walk(self.namespace, self.excluded, skip), roots)
+
+    def globals_of(self, code: object) -> set[str]:
+        return user_code.globals_of(code, self.namespace)
+
+    def _visits(self, walk: Walk, roots: Mapping[str, object]) -> Iterator[Visit]:
+        for visit in walk.under(roots):
+            if visit.kind is Kind.MODULE:
+                self._note_weights(visit.value)
+            yield visit
+
+    def _note_weights(self, module: torch.nn.Module) -> None:
+        groups = (vars(module).get(group, {}) for group in ("_parameters", "_buffers"))  # its __init__ may be running
+        for _, tensor in itertools.chain.from_iterable(group.items() for group in groups):
+            if tensor is not None and not kinds.is_lazy(tensor):
+                self.parameter_shapes.add(tuple(tensor.shape))
+
+    def _inherit(self, value: object) -> TrackedObject | None:
+        tracked = self.inherited.get(id(value))
+        if tracked is None or tracked.get() is not value:
+            return None
+        # Only what the user has changed since that run ended is an edit.
+        now, left = settings_among(members.parts(value, tracked.kind)) if tracked.left else {}, tracked.left or {}
+        tracked.settings |= {name: now[name] for name in now if name in left and not same(now[name], left[name])}
+        return tracked
+
+    def _track(self, value: Any, kind: Kind, origin: str, in_dataset: bool, editable: bool) -> TrackedObject:
+        tracked = TrackedObject(origin, kind, reference_to(value), editable)
+        if kind in (Kind.TENSOR, Kind.ARRAY):
+            if not self._is_weights(value):
+                rows = value.shape[0] if value.ndim else 0
+                large = fingerprint.byte_count(value) > SMALL or (in_dataset and rows >= 16)
+                is_a_file = kind is Kind.ARRAY and is_on_disk(value)
+                tracked.is_input = not value.flags.writeable if is_a_file else large and not is_index(value)
+                if tracked.is_input or not is_a_file:
+                    tracked.stamp(value)
+            elif not (kinds.is_lazy(value) or value.is_nested):
+                tracked.shape = tuple(value.shape)
+                if self.skips_frozen and isinstance(value, torch.nn.Parameter) and not value.requires_grad:
+                    tracked.is_input = True
+                    tracked.stamp(value)
+        elif kind is Kind.TABLE or is_long_text(value) or is_bulk(value, kind):
+            first = next(iter(value), None) if kind is Kind.SEQUENCE else None
+            tracked.is_input = not is_index(value) and not (torch.is_tensor(first) and self._is_weights(first))
+            tracked.stamp(value)
+        elif kind is Kind.SEQUENCE and not all(type(item) in SCALARS for item in value):
+            tracked.length = len(value)
+        elif kind is Kind.SEQUENCE or kinds.has_native_state(value):
+            tracked.stamp(value)
+        if kind is not Kind.SEQUENCE and not (tracked.is_watched and kind is Kind.MAPPING):
+            parts = members.parts(value, kind)
+            tracked.settings, tracked.hooks = settings_among(parts), len(hooks.of(value))
+            tracked.others = frozenset(name for name in parts if type(name) is str) - tracked.settings.keys()
+        return tracked
+
+    def _is_weights(self, value: object) -> bool:
+        if isinstance(value, torch.nn.Parameter) or getattr(value, "requires_grad", False):
+            return True
+        return (
+            getattr(value, "is_nested", False)
+            or kinds.is_lazy(value)
+            or (torch.is_tensor(value) and tuple(value.shape) in self.parameter_shapes)
+        )

@@ -1,0 +1,1 @@
+"""What live objects are made of, sort by sort."""

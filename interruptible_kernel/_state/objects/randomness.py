@@ -1,0 +1,135 @@
+"""The state of every source of random numbers, as bytes."""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import json
+import random
+import sys
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+States = dict[str, bytes]
+
+
+def global_generators() -> dict[str, Any]:
+    found: dict[str, Any] = {"torch": torch.default_generator, "python": random.random.__self__}  # type: ignore[attr-defined]
+    if "numpy" in sys.modules:
+        found["numpy"] = sys.modules["numpy"].random.mtrand._rand
+    if torch.cuda.is_initialized():
+        found |= {f"cuda:{index}": generator for index, generator in enumerate(torch.cuda.default_generators)}
+    if sys.platform == "darwin" and torch.backends.mps.is_available():
+        found["mps"] = torch.mps._get_default_mps_generator()
+    return found
+
+
+def capture(generators: Mapping[str, Any]) -> States:
+    return {name: state_of(generator) for name, generator in generators.items()}
+
+
+def restore(states: States, generators: Mapping[str, Any]) -> None:
+    for name, state in states.items():
+        if name in generators:
+            set_state(generators[name], state)
+
+
+def wake(states: States) -> None:
+    """Start the generators that saved states belong to, where this process has not needed them yet."""
+    if "cuda:0" in states and torch.cuda.is_available():
+        torch.cuda.init()
+
+
+def branch_off(number: int) -> None:
+    """Give the global generators streams of their own, which follow from their states and the number."""
+    for generator in global_generators().values():
+        seed = zlib.crc32(state_of(generator), number)
+        (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(seed)
+
+
+def state_of(generator: Any) -> bytes:
+    if isinstance(generator, torch.Generator):
+        state = generator.get_state()
+        return ctypes.string_at(state.data_ptr(), state.numel())
+    if isinstance(generator, random.Random):
+        version, words, gauss = generator.getstate()
+        return _joined([version, gauss], array.array("I", words).tobytes())
+    is_legacy = hasattr(generator, "get_state")
+    numpy_state = generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state
+    words = numpy_state["state"].pop("key").tobytes() if numpy_state["bit_generator"] == "MT19937" else b""
+    spawned = 0 if is_legacy else getattr(getattr(generator.bit_generator, "seed_seq", None), "n_children_spawned", 0)
+    return _joined([numpy_state, spawned], words)
+
+
+def set_state(generator: Any, state: bytes) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        return
+    text, _, words = state.partition(b"\0")
+    first, second = json.loads(text)
+    if isinstance(generator, random.Random):
+        generator.setstate((first, tuple(array.array("I", words)), second))
+        return
+    if words:
+        first["state"]["key"] = sys.modules["numpy"].frombuffer(words, "uint32")
+    if hasattr(generator, "set_state"):
+        generator.set_state(first)
+        return
+    generator.bit_generator.state = first
+    if second:
+        sequence = generator.bit_generator.seed_seq
+        sequence.spawn(max(0, second - sequence.n_children_spawned))
+
+
+def new_generator(class_name: str, state: bytes, device: str) -> object:
+    if class_name.startswith("torch"):
+        return torch.Generator(device)
+    if not class_name.startswith("numpy"):
+        return random.Random()
+    import numpy
+
+    algorithm = getattr(numpy.random, json.loads(state.partition(b"\0")[0])[0]["bit_generator"])
+    if not issubclass(algorithm, numpy.random.BitGenerator):
+        raise ValueError(f"{algorithm} is no bit generator")
+    return (numpy.random.RandomState if class_name.endswith("RandomState") else numpy.random.Generator)(algorithm())
+
+
+class Probe:
+    """Notes a generator's state many times faster than `state_of`, for use on every draw of a stream."""
+
+    def __init__(self, generator: Any) -> None:
+        self.generator = generator
+        self.read: Callable[[], Any] = lambda: state_of(generator)
+        self._raw: tuple[int, int] | None = None
+        if isinstance(generator, random.Random):
+            self.read = generator.getstate
+        elif type(bits := getattr(generator, "_bit_generator", None)).__name__ == "MT19937":
+            self._raw = bits.ctypes.state_address, 625 * 4  # type: ignore[union-attr]
+            self.read = lambda raw=self._raw: ctypes.string_at(*raw)  # type: ignore[misc]
+
+    def may_miss_a_change(self, state: bytes) -> bool:
+        """NumPy keeps a spare normal deviate outside the memory that is read, and using it up moves nothing."""
+        return self._raw is not None and b'"has_gauss": 1' in state
+
+    def as_state(self, reading: Any) -> bytes:
+        if self._raw:
+            position = int.from_bytes(reading[-4:], sys.byteorder)
+            state = {"bit_generator": "MT19937", "state": {"pos": position}, "has_gauss": 0, "gauss": 0.0}
+            return _joined([state, 0], reading[:-4])
+        if isinstance(reading, tuple):
+            return _joined([reading[0], reading[2]], array.array("I", reading[1]).tobytes())
+        return bytes(reading)
+
+    def stride(self, before: Any, after: Any) -> int:
+        """How far a Mersenne Twister moved within its block: a reshuffle stands out from an ordinary draw."""
+        if isinstance(before, tuple):
+            return int(after[1][-1] - before[1][-1]) % 624
+        where = slice(-4, None) if self._raw else slice(8, 12)
+        return (int.from_bytes(after[where], "little") - int.from_bytes(before[where], "little")) % 624
+
+
+def _joined(header: object, words: bytes) -> bytes:
+    return json.dumps(header, default=lambda value: value.tolist()).encode() + b"\0" + words

@@ -1,0 +1,46 @@
+"""The user's functions and classes, as opposed to a library's, and the variables that they read."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import types
+from collections.abc import Iterator, Mapping
+
+from ..._owner import is_user_class, is_user_file
+from . import stateless
+
+
+@functools.lru_cache(maxsize=4096)
+def global_names(code: types.CodeType) -> frozenset[str]:
+    found = {step.argval for step in dis.get_instructions(code) if step.opname.endswith(("_GLOBAL", "LOAD_NAME"))}
+    return frozenset(found.union(*(global_names(c) for c in code.co_consts if isinstance(c, types.CodeType))))
+
+
+def functions_of(value: object) -> Iterator[types.FunctionType]:
+    """The user's functions that a function or class stands for."""
+    candidates = [value]
+    if isinstance(value, type):
+        candidates = [member for base in value.__mro__ if is_user_class(base) for member in vars(base).values()]
+    for member in candidates:
+        function = member.fget if isinstance(member, property) else member
+        for _ in range(10):
+            if isinstance(function, types.FunctionType) and is_user_file(function.__code__.co_filename):
+                yield function
+            if not isinstance(function, types.FunctionType | staticmethod | classmethod):
+                break
+            function = getattr(function, "__wrapped__", None)
+
+
+def may_keep_state(function: types.FunctionType) -> bool:
+    """The user's, or a closure that a library made to order. One that only wraps another is the same each time."""
+    if is_user_file(function.__code__.co_filename):
+        return True
+    is_made = "<locals>" in function.__code__.co_qualname and "__wrapped__" not in vars(function)
+    return is_made and not stateless.is_plumbing(str(function.__globals__.get("__name__")))
+
+
+def globals_of(code: object, namespace: Mapping[str, object]) -> set[str]:
+    """The notebook's variables that a function or class reads."""
+    functions = [function for function in functions_of(code) if function.__globals__ is namespace]
+    return {name for function in functions for name in global_names(function.__code__) if name in namespace}

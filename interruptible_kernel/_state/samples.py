@@ -1,0 +1,67 @@
+"""Tells data from other state: lists of samples, row numbers, long texts and memory maps."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+
+from . import fingerprint
+from .checksum import mapping_of
+from .objects import kinds, members
+from .objects.kinds import Kind
+
+SMALL = 64 * 1024  # bytes; unchanged data up to this size is stored anyway, in case the set-up drew it by chance
+
+
+def storage_address(tensor: torch.Tensor) -> int:
+    """0 for a tensor with no memory of its own."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, NotImplementedError, ValueError):
+        return 0
+
+
+def is_mapped(value: object) -> bool:
+    return kinds.kind_of(value) is Kind.ARRAY and mapping_of(value) is not None
+
+
+def is_bulk(value: Any, kind: Kind) -> bool:
+    """A container of samples, which is treated as one piece of data."""
+    if kind not in (Kind.SEQUENCE, Kind.MAPPING) or len(value) < (1000 if kind is Kind.MAPPING else 32):
+        return False
+    sample = list(itertools.islice(dict.values(value) if kind is Kind.MAPPING else value, 4))
+    sizes = [_sample_size(item, 0) for item in sample]
+    return None not in sizes and sum(filter(None, sizes)) * len(value) > SMALL * len(sample)
+
+
+def _sample_size(item: object, depth: int) -> int | None:
+    kind = kinds.kind_of(item)
+    if kind in (Kind.SCALAR, Kind.VALUE, Kind.ARRAY, Kind.TENSOR):
+        is_weights = isinstance(item, torch.nn.Parameter) or getattr(item, "requires_grad", False)
+        return None if is_weights else fingerprint.byte_count(item)
+    if kind is Kind.OPAQUE:
+        return 1024
+    if kind not in (Kind.SEQUENCE, Kind.MAPPING, Kind.INSTANCE, Kind.IGNORED) or depth > 3 or kinds.is_tunable(item):
+        return None
+    children = list(members.parts(item, kind).values())
+    sizes = [_sample_size(child, depth + 1) for child in children[:8]]
+    return None if None in sizes else 32 + sum(filter(None, sizes)) * len(children) // max(1, len(sizes))
+
+
+def is_long_text(value: object) -> bool:
+    return isinstance(value, str | bytes) and len(value) > SMALL
+
+
+def is_index(value: Any) -> bool:
+    """Row numbers or a mask: a split, which is stored whatever its size, since chance may have drawn it."""
+    if isinstance(value, list | tuple):
+        return all(isinstance(item, int) for item in value) and len(set(value)) == len(value)
+    name = str(getattr(value, "dtype", ""))
+    if getattr(value, "ndim", 0) != 1 or kinds.kind_of(value) is Kind.TABLE or not ("int" in name or "bool" in name):
+        return False
+    if "bool" in name or len(value) == 0:
+        return True
+    start = value[:1000].tolist()
+    return len(set(start)) == len(start) and start != list(range(len(start)))

@@ -1,0 +1,104 @@
+"""The small values inside an object at some moment, so that a statement run again sees what it first saw.
+
+A past is None (nothing known) or a pair: ("is", scalar), ("data", copy), ("items", scalars), ("length", n),
+("random", state) or ("parts", {key: past}).
+"""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+import torch
+
+from .._owner import is_user_class
+from . import fingerprint
+from .objects import kinds, members, randomness
+from .objects.kinds import SCALARS, Kind
+from .samples import SMALL
+from .settings import same
+
+ValueSnapshot = tuple[str, Any] | None
+_LARGEST_COPY = 16 * SMALL
+
+
+def remember(value: Any, depth: int = 3) -> ValueSnapshot:
+    kind = kinds.kind_of(value)
+    if kind in (Kind.SCALAR, Kind.VALUE):
+        return ("is", value) if fingerprint.byte_count(value) < SMALL else None
+    if kind in (Kind.TENSOR, Kind.ARRAY):
+        if fingerprint.byte_count(value) > _LARGEST_COPY or not _is_copyable(value):
+            return None
+        return "data", value.clone() if kind is Kind.TENSOR else value.copy()
+    if kind is Kind.RANDOM and depth < 3:
+        return "random", randomness.state_of(value)
+    if isinstance(value, list | collections.deque):
+        is_flat = len(value) <= 100_000 and set(map(type, value)) <= SCALARS
+        return ("items", list(value)) if is_flat else ("length", len(value))
+    if depth and _has_small_parts(value, kind) and len(parts := members.parts(value, kind)) <= 200:
+        return "parts", {key: remember(part, depth - 1) for key, part in parts.items() if type(key) in SCALARS}
+    return None
+
+
+def changes(snapshot: ValueSnapshot, value: Any) -> ValueSnapshot:
+    """The part of `past` that differs from the value as it is now."""
+    if snapshot is None:
+        return None
+    how, old = snapshot
+    if how == "is":
+        return None if same(old, value) else snapshot
+    if how == "random":
+        return snapshot if kinds.kind_of(value) is Kind.RANDOM and randomness.state_of(value) != old else None
+    if how == "data":
+        return None if type(old) is type(value) and fingerprint.digest(old) == fingerprint.digest(value) else snapshot
+    if how == "parts":
+        parts = members.parts(value, kinds.kind_of(value))
+        changed = {key: changes(part, parts.get(key)) for key, part in old.items()}
+        return ("parts", kept) if (kept := {key: part for key, part in changed.items() if part}) else None
+    if not isinstance(value, list | collections.deque):
+        return None
+    if how == "items" and list(value)[: len(old)] != old:
+        return snapshot
+    length = len(old) if how == "items" else old
+    return ("length", length) if length < len(value) else None
+
+
+def roll_back(snapshot: ValueSnapshot, value: object) -> Any:
+    """The value as it was: the same object, where that can be changed in place."""
+    if snapshot is None:
+        return value
+    how, old = snapshot
+    if how == "is":
+        return old
+    if how == "data":
+        # Not in place: the memory may be shared with data that must not change.
+        return old.clone() if isinstance(old, torch.Tensor) else old.copy()
+    if how == "random":
+        randomness.set_state(value, old)
+    elif how == "parts":
+        parts = members.parts(value, kinds.kind_of(value))
+        for key, part in old.items():
+            if key in parts and (earlier := roll_back(part, parts[key])) is not parts[key]:
+                members.set_part(value, key, earlier)
+    elif isinstance(value, list | collections.deque):
+        items = old if how == "items" else list(value)[:old]
+        value.clear()
+        value.extend(items)
+    return value
+
+
+def _is_copyable(data: Any) -> bool:
+    if isinstance(data, torch.Tensor):
+        return type(data) is torch.Tensor and not data.requires_grad and not data.is_nested
+    return not data.dtype.hasobject
+
+
+def _has_small_parts(value: object, kind: Kind) -> bool:
+    if kind is not Kind.INSTANCE:
+        return kind in (Kind.MAPPING, Kind.ITERATOR)
+    is_data = kinds.is_dataset(value) or kinds.is_loader(value) or isinstance(value, torch.utils.data.Sampler)
+    return (
+        is_data
+        or type(value).__name__.endswith("space")
+        or (is_user_class(type(value)) and not kinds.is_tunable(value))
+    )

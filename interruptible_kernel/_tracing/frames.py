@@ -1,0 +1,178 @@
+"""Where a run is: the user's open functions, and the open loops in each."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from .._data.iterator_tracking import TrackedIterator
+from .._source.effects import Effects
+from .._source.sites import Scope, Site
+from .._state.object_registry import TrackedObject
+from .._state.objects.randomness import States
+from .._state.settings import Setting
+from .._state.value_snapshot import ValueSnapshot
+
+UNBOUND: object = object()
+_LOCALS_ARE_A_COPY = sys.version_info < (3, 13)
+
+
+class Role(enum.StrEnum):
+    """What a loop is for."""
+
+    OUTER = enum.auto()  # holds the training loop: epochs, folds, trials
+    STEP = enum.auto()  # the training loop
+    SIDE = enum.auto()  # between steps, and does not train: preparing data, evaluating
+    INNER = enum.auto()  # part of a step, so never a safe point
+
+
+@dataclass(eq=False, slots=True)
+class Seen:
+    """A variable as a statement read it."""
+
+    identity: int
+    snapshot: ValueSnapshot
+    origin: str | None = None
+    held: Any = UNBOUND  # the object itself, if running statements again would not bring it back
+    is_fresh: bool = False  # nothing has trained since it was made
+    drawn: int | None = None  # an iterator's position
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """A finished call of a user's function, within the open statement."""
+
+    name: str
+    worked: bool
+    value: Any = None
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """One execution of a statement, with what running it again would need."""
+
+    serial: int
+    site: Site
+    passes: tuple[int, ...]  # which pass of each loop round it
+    work: int  # the tracer's count of work when it began
+    steps: int
+    is_early: bool  # before anything had trained
+    seen: dict[str, Seen] = field(default_factory=dict)
+    random: States | None = None
+    rerun: bool = True
+    whole: bool = False  # a loop that did no work, and is run again as one statement
+    built: bool = False
+    rebuilds: bool = False  # a library's method changed what a module is made of
+    writes: list[str] = field(default_factory=list)  # files that a library's own code has opened afresh
+    editable: bool = False
+    results: dict[str, Setting] = field(default_factory=dict)
+    bound: dict[str, int] = field(default_factory=dict)
+    objects: list[TrackedObject] = field(default_factory=list)
+    older: set[int] = field(default_factory=set)  # unmarked objects that it could reach, which it did not make
+    needs: list[Entry] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+
+
+@dataclass(eq=False, slots=True)
+class Loop:
+    """An open loop."""
+
+    site: Site
+    role: Role
+    iterator: Iterator[Any] | None = None
+    draws: TrackedIterator | None = None
+    effects: Effects | None = None
+    header: Entry | None = None
+    total: int | None = None
+    ordinal: int = 0  # among the training loops that this process has opened
+    passes: int = 0  # begun
+    pass_id: int = 0
+    is_inside: bool = False  # in a pass, as opposed to between two
+    has_ended: bool = False
+    is_guess: bool = False  # taken for the training loop only because nothing seems to train
+    may_evaluate: bool = False  # some passes may skip the backward call
+    over_loader: bool = False
+    work: int = 0  # the tracer's counts when the loop, and the current pass, began
+    pass_work: int = 0
+    pass_backwards: int = 0
+    first_entry: int = 0
+    kept_entries: int = 0
+    first_call: int = 0
+    handled: BaseException | None = None
+    restored: list[Any] = field(default_factory=list)  # a comprehension's items from before a resume
+    kept: list[Any] = field(default_factory=list)
+    has_lost_items: bool = False  # made before any model ran, when it still looked like preparing data
+
+
+class Frame:
+    """The cell, or an open call of one of the user's functions."""
+
+    __slots__ = (
+        *("arguments", "binders", "caller", "edits", "entries", "entry", "free", "loops", "objects", "python"),
+        *("quick", "scope", "is_replayed", "serial", "site", "value", "work"),
+    )
+
+    def __init__(self, scope: Scope, python: FrameType | None, caller: Frame | None) -> None:
+        self.scope, self.python, self.caller = scope, python, caller
+        self.loops: list[Loop] = []
+        self.site: Site | None = None
+        self.entry: Entry | None = None
+        self.entries: list[Entry] = []
+        self.binders: dict[str, Entry] = {}
+        self.quick = False  # in a loop whose statements are not recorded
+        self.free: Site | Scope | None = None  # being run again whole, without its output
+        self.is_replayed = False  # a resume is leading it back to where it stopped
+        self.arguments: dict[str, Setting] = {}
+        self.edits: dict[str, tuple[Any, object]] = {}  # old and new value of each setting that the user changed
+        self.objects: list[TrackedObject] = []
+        self.value: Any = None
+        self.serial = self.work = 0
+
+    def variables(self) -> dict[str, Any]:
+        assert self.python is not None
+        live = self.python.f_locals
+        if self.caller is None:
+            return live
+        copied = dict(live)
+        if _LOCALS_ARE_A_COPY and self.python.f_trace is None:
+            live.clear()  # or the frame would keep this step's tensors alive through the next
+        return copied
+
+    def assign(self, values: Mapping[str, Any]) -> None:
+        assert self.python is not None
+        live = self.python.f_locals
+        for name, value in values.items():
+            (live if self.owns(name) else self.python.f_globals)[name] = value
+        if self.caller and _LOCALS_ARE_A_COPY:
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self.python), ctypes.c_int(0))
+            live.clear()
+
+    def owns(self, name: str) -> bool:
+        assert self.python is not None
+        code = self.python.f_code
+        return name in code.co_varnames or name in code.co_cellvars or name in code.co_freevars
+
+    def visible(self) -> Mapping[str, object]:
+        """Its variables over its module's."""
+        assert self.python is not None
+        return self.python.f_globals if self.caller is None else self.python.f_globals | self.variables()
+
+    def stack(self) -> list[Frame]:
+        """The open frames from the cell down to this one."""
+        return [*self.caller.stack(), self] if self.caller else [self]
+
+
+def value_at(name: str, variables: Mapping[str, object]) -> object:
+    """The value of a dotted name, or UNBOUND."""
+    root, *attributes = name.split(".")
+    value = variables.get(root, UNBOUND)
+    for attribute in attributes:
+        own = getattr(value, "__dict__", {})
+        holders = [own, *(own.get(group, {}) for group in ("_modules", "_parameters", "_buffers"))]
+        value = next((holder[attribute] for holder in holders if attribute in holder), UNBOUND)
+    return value

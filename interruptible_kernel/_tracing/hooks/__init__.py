@@ -1,0 +1,1 @@
+"""What instrumented code calls, as `_source/rewrite.py` shows. All of it runs in the training thread."""

@@ -1,0 +1,200 @@
+"""The hooks round each call. They count the model's work, and lead into the user's functions that hold loops."""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import functools
+import getpass
+import re
+import sys
+import tempfile
+import time
+import types
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+
+from ..._control.cell import Host
+from ..._source.instrumented_functions import InstrumentedFunctions
+from ..._source.rewrite import Hooks
+from ..._source.sites import Scope
+from ..._state.objects.user_code import functions_of
+from ..frames import Call, Frame
+from ..trace import Trace
+from .loops import LoopHooks
+
+_FUNCTION, _METHOD, _BUILTIN = types.FunctionType, types.MethodType, types.BuiltinFunctionType
+_COLLECTIVE = re.compile(r"(monitored_)?barrier|all_|broadcast|gather|scatter|reduce|i?send|i?recv|wait_for_everyone")
+_MODULE_API = frozenset(dir(torch.nn.Module)) - {"forward", "__call__"} | {"append", "extend", "insert", "items"}
+
+
+class CallHooks:
+    """Chooses what is really called, and keeps the stack of open frames. Inside a step, `call` returns early."""
+
+    def __init__(self, trace: Trace, loops: LoopHooks, hooks: Hooks, host: Host, *, has_peers: bool) -> None:
+        self._trace, self._loops, self._host, self._has_peers = trace, loops, host, has_peers
+        self._functions = InstrumentedFunctions(hooks, self._tell_of_missing_source)
+        self._left_alone: set[object] = set()  # libraries' functions that steps call
+        self._unreadable: set[str] = set()
+
+    def release(self) -> None:
+        del self._functions, self._host
+        self._left_alone = set()
+
+    def call(self, callee: Any) -> Any:
+        trace = self._trace
+        cls = type(callee)
+        if (callee.__func__ if cls is _METHOD else callee if cls is _FUNCTION else cls) in self._left_alone:
+            return callee
+        if cls is _BUILTIN:
+            return (
+                callee
+                if callee is not iter and callee is not time.sleep and callee is not builtins.input
+                else self._stand_in(callee)
+            )
+        if isinstance(callee, torch.nn.Module):
+            trace.journal.work += trace.frame.quick or next(callee.parameters(), None) is not None
+            return callee
+        if cls is _METHOD:
+            if isinstance(callee.__self__, torch.nn.Module) and getattr(callee, "__name__", "") not in _MODULE_API:
+                if trace.frame.quick or getattr(callee, "__name__", "") == "forward":
+                    trace.journal.work += 1
+                elif self._functions.of(callee) is callee:
+                    trace.journal.methods.watch(callee.__self__)
+            elif callee == builtins.input or callee == getpass.getpass:
+                return self._stand_in(callee)
+        if issubclass(cls, type):
+            if callee is tempfile.TemporaryDirectory and trace.frame.entry:
+                return functools.partial(trace.temporary.make, trace.frame.entry.serial)
+            effects = None if trace.frame.quick else trace.roles.of_callable(callee)
+            draws = effects and effects.watched and not issubclass(callee, torch.nn.Module)
+            return self._functions.constructor(callee) if effects and (effects.trains or draws) else callee
+        if trace.frame.quick and not self._is_worth_entering(callee):
+            function = callee.__func__ if cls is _METHOD else callee
+            if (
+                type(function) is _FUNCTION
+                and not any(functions_of(function))
+                and not isinstance(getattr(callee, "__self__", None), torch.nn.Module)
+            ):
+                self._left_alone = {function} if len(self._left_alone) > 1000 else self._left_alone | {function}
+            return callee
+        if self._has_peers and trace.journal.work and _is_a_collective(callee):
+            trace.journal.work += 1  # so that no rank runs the statement again, since another may not
+        return self._functions.of(callee)
+
+    def backward(self, callee: object) -> object:
+        trace = self._trace
+        trace.backwards += 1
+        trace.journal.work += 1
+        if trace.wants_loss and isinstance(loss := getattr(callee, "__self__", None), torch.Tensor):
+            trace.loss = loss.detach()
+        elif trace.wants_loss and type(callee) is _METHOD:
+            return functools.partial(self._backward_through, self.call(callee))
+        return callee
+
+    def _backward_through(self, backward: Any, *arguments: object, **keywords: object) -> object:
+        """As in `accelerator.backward(loss)`."""
+        self._trace.loss = arguments[0].detach() if arguments and isinstance(arguments[0], torch.Tensor) else None
+        return backward(*arguments, **keywords)
+
+    def counted(self, value: object) -> object:
+        return self._trace.iterators.counted(value) if hasattr(type(value), "__next__") else value
+
+    def enter(self, scope: Scope) -> bool:
+        trace = self._trace
+        caller = trace.frame
+        if trace.replay and trace.replay.has_result(caller, scope):
+            return True
+        self.push(Frame(scope, sys._getframe(1), caller))
+        return False
+
+    def push(self, frame: Frame) -> None:
+        trace = self._trace
+        caller, trace.frame = trace.frame, frame
+        frame.work = trace.journal.work
+        if trace.replay:
+            trace.replay.enter(frame)
+        elif trace.unwinding or (caller.quick and not self._may_stop_in(frame)):
+            frame.quick = True
+        else:
+            trace.open_entries(caller)
+            trace.journal.enter(frame, next(trace.journal.serials))
+
+    def recorded(self) -> object:
+        trace = self._trace
+        assert trace.frame.entry
+        return trace.frame.entry.calls[-1].value
+
+    def leave(self) -> None:
+        frame = self._trace.frame
+        while frame.python is not sys._getframe(1) and frame.caller:  # only after a forced stop
+            frame = frame.caller
+        self.pop(frame)
+
+    def pop(self, frame: Frame) -> None:
+        trace = self._trace
+        while frame.loops:
+            self._loops.close_innermost(frame)
+        assert frame.caller
+        trace.frame = caller = frame.caller
+        if frame.serial:
+            trace.journal.leave(frame)
+        if caller.entry:
+            worked = trace.journal.work != frame.work
+            caller.entry.calls.append(Call(frame.scope.name, worked, frame.value if worked else None))
+        frame.python = None
+        if frame.is_replayed and trace.replay and sys.exception() is None:
+            trace.replay.lose_the_way(frame)
+
+    def _stand_in(self, callee: Any) -> object:
+        if callee is iter:
+            return self._trace.iterators.start
+        return _sleep if callee is time.sleep else functools.partial(self._ask, callee)
+
+    def _is_worth_entering(self, callee: object) -> bool:
+        trace = self._trace
+        effects = trace.roles.of_callable(callee)
+        if effects.watched or (effects.backward and trace.wants_loss):
+            return True
+        if not effects.loops:
+            return False
+        if trace.step is None or trace.step.is_guess:
+            return effects.has_training_loop or effects.evaluates
+        return not effects.trains and (effects.evaluates or not torch.is_grad_enabled())
+
+    def _may_stop_in(self, frame: Frame) -> bool:
+        """For a function called from a loop whose statements are not recorded."""
+        trace = self._trace
+        if not any(site.is_loop for site in frame.scope.sites):
+            return False
+        return trace.step is None or trace.step.is_guess or trace.is_between_steps()
+
+    def _ask(self, function: Callable[..., str], *arguments: object, **keywords: object) -> str:
+        return self._host.ask(functools.partial(function, *arguments, **keywords))
+
+    def _tell_of_missing_source(self, code: CodeType) -> None:
+        has_loop = any(step.opname in ("FOR_ITER", "JUMP_BACKWARD") for step in dis.get_instructions(code))
+        if has_loop and "backward" in code.co_names and code.co_qualname not in self._unreadable:
+            self._unreadable.add(code.co_qualname)
+            self._trace.control.tell(
+                f"The loops in `{code.co_qualname}` cannot be seen: its source is missing, or has changed since it was "
+                "imported. The run cannot stop inside it. Reloading its module cures that.",
+                is_warning=True,
+            )
+
+
+def _is_a_collective(callee: object) -> bool:
+    is_theirs = str(getattr(callee, "__module__", "")).startswith(("torch.distributed", "accelerate"))
+    return is_theirs and bool(_COLLECTIVE.match(getattr(callee, "__name__", "")))
+
+
+def _sleep(seconds: float) -> None:
+    """In slices, because an exception sent to a thread waits for its sleep to end."""
+    deadline = time.monotonic() + seconds
+    while seconds > 0.2:
+        time.sleep(0.1)
+        seconds = max(0.0, deadline - time.monotonic())
+    time.sleep(seconds)

@@ -1,0 +1,69 @@
+"""The tracer's hooks for comprehensions: loops whose results so far are part of the state."""
+
+from __future__ import annotations
+
+import itertools
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ..._source.sites import Site
+from ..frames import Loop, Role
+from ..trace import Trace
+from .loops import LoopHooks
+
+
+class ComprehensionHooks:
+    """Runs a comprehension's `for` as a loop, and keeps the items that it has made."""
+
+    def __init__(self, trace: Trace, loops: LoopHooks) -> None:
+        self._trace, self._loops = trace, loops
+        self._finished: dict[Site, Loop] = {}
+
+    def release(self) -> None:
+        self._finished = {}
+
+    def iterate(self, site: Site, source: Iterable[object]) -> Iterator[object]:
+        trace = self._trace
+        frame = trace.frame
+        if trace.step is not None and not trace.replay and not trace.roles.needs_a_look(site, frame, trace.step):
+            return iter(source)
+        loop = self._loops.open(site, source)
+        if not (site.parent and site.parent.comprehension is site.comprehension):
+            self._finished[site] = loop
+        return self._items(site)
+
+    def _items(self, site: Site) -> Iterator[object]:
+        while self._loops.more(site):
+            yield self._loops.take()
+        self._loops.close(site)
+
+    def keep(self, site: Site, value: object) -> Any:
+        loop = self._finished.get(site)
+        if (
+            loop
+            and loop.role is not Role.INNER
+            and (loop.role is not Role.SIDE or self._trace.journal.work != loop.work)
+        ):
+            loop.kept.append(value)
+        elif loop:
+            loop.has_lost_items = True
+        return value
+
+    def collected(self, site: Site, made: Any) -> object:
+        """The comprehension's value, with the items from before a resume in front."""
+        loop = self._finished.get(site)
+        if type(made) is types.GeneratorType:
+            return self._chained(site, made) if loop else made
+        self._finished.pop(site, None)
+        if not loop or not loop.restored:
+            return made
+        if isinstance(made, dict):
+            return dict(zip(loop.restored[::2], loop.restored[1::2], strict=True)) | made
+        return type(made)([*loop.restored, *made])
+
+    def _chained(self, site: Site, rest: Iterator[object]) -> Iterator[object]:
+        loop = self._finished[site]
+        first = list(itertools.islice(rest, 1))  # a resume ends, and restores the earlier items, in this draw
+        yield from itertools.chain(loop.restored, first, rest)
+        self._finished.pop(site, None)

@@ -1,0 +1,84 @@
+"""What the tracer needs of the layers above it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+from .._data.iterator_tracking import TrackedIterator
+from .._source.sites import Scope, Site
+from .._state.objects.randomness import States
+from .frames import Frame, Loop
+
+
+class Unwind(BaseException):
+    """Leaves the user's code. No `except` of theirs catches it; `finally` and `with` do their work."""
+
+
+class Listener(Protocol):
+    """Is told what the cell does, in the training thread."""
+
+    def step_done(self, frame: Frame, loop: Loop) -> None: ...
+
+    def fit_step_done(self, frame: Frame, loop: Loop) -> None:
+        """For a framework's step, whose metrics come through `fit_logged`."""
+
+    def fit_logged(self, values: Mapping[str, object]) -> None: ...
+
+    def fit_ends(self, frame: Frame, loop: Loop) -> None: ...
+
+    def pass_done(self, frame: Frame, loop: Loop) -> None: ...
+
+    def safe_point(self, frame: Frame, loop: Loop) -> None:
+        """Called only while the control's `attention` is set. May raise `Unwind`."""
+
+    def training_ends(self, frame: Frame, loop: Loop, breaking_at: Site | None) -> None: ...
+
+    def fetch_failed(self, frame: Frame, loop: Loop, undrawn: TrackedIterator, error: BaseException) -> None: ...
+
+
+class SavedFit(NamedTuple):
+    """Where a framework's `fit` had got to."""
+
+    note: dict[str, Any]
+    epochs_begun: int
+    opened: States  # the random state as the epoch's loader was started
+
+
+class ReplayHooks(Protocol):
+    """Answers the hooks' questions while a resume is on its way back into the cell."""
+
+    def at(self, frame: Frame, site: Site) -> bool:
+        """Whether the statement runs."""
+
+    def decided(self, frame: Frame, site: Site) -> bool:
+        """Whether an `if` or a loop goes on without evaluating its header."""
+
+    def branch(self, frame: Frame, site: Site) -> bool: ...
+
+    def attempted(self, frame: Frame, site: Site) -> None:
+        """At the end of a `try` block. Raises if the way leads through a handler."""
+
+    def forgives(self, frame: Frame) -> bool:
+        """Whether the error that the statement has raised is passed over."""
+
+    def has_result(self, caller: Frame, scope: Scope) -> bool:
+        """Whether the call had finished, so that its saved result stands in for it."""
+
+    def enter(self, frame: Frame) -> None: ...
+
+    def lose_the_way(self, frame: Frame) -> NoReturn: ...
+
+    def open(self, frame: Frame, loop: Loop, source: object) -> None: ...
+
+    def more(self, frame: Frame, loop: Loop) -> bool | None:
+        """Whether to make another pass; None once the run has arrived, and the loop goes on for real."""
+
+    def has_item(self, frame: Frame) -> bool: ...
+
+    def is_inside(self, frame: Frame) -> bool: ...
+
+    def saved_fit(self, frame: Frame) -> SavedFit: ...
+
+    def arrive(self, frame: Frame, loop: Loop) -> None:
+        """Restore everything, and end the replay."""

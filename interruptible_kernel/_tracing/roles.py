@@ -1,0 +1,133 @@
+"""Decides what each loop is for, which decides where a run may stop.
+
+A loop over layers must never be a safe point, and that has to be known before its first pass. So the role comes from
+reading the loop's source as it opens. Where nothing can be seen to train, the innermost loop is a guess, which is
+corrected if a training loop turns up inside it.
+"""
+
+from __future__ import annotations
+
+import ast
+import types
+import weakref
+from collections.abc import Mapping
+
+import torch
+
+from .._data import loaders
+from .._data.iterables import sources_of
+from .._source.effects import Effects, Reader, trains_when_drawn
+from .._source.sites import Scope, Site, dotted, last_name, walk_scope
+from .._state.objects import kinds
+from .frames import Frame, Loop, Role, value_at
+
+
+class Roles:
+    """Remembers what it has read of each loop and function."""
+
+    def __init__(self, cell: Scope, namespace: Mapping[str, object]) -> None:
+        self.reader = Reader(namespace, cell.module, kinds.is_optimizer)
+        self.cell_effects = self.reader.of_code(cell.body, namespace, cell.module)
+        # When nothing can be seen to train, the innermost loop is taken for the training loop.
+        self.is_guessing = not self.cell_effects.has_training_loop
+        self._loops: dict[tuple[object, ...], Effects] = {}
+        self._callees: dict[Site, list[str]] = {}
+        self._callables: weakref.WeakKeyDictionary[object, Effects] = weakref.WeakKeyDictionary()
+        self._training_span: dict[Site, tuple[int, int]] = {}
+
+    def of_callable(self, callee: object) -> Effects:
+        key = callee.__func__ if type(callee) is types.MethodType else callee
+        try:
+            return self._callables[key]
+        except KeyError:
+            effects = self._callables[key] = self.reader.of_callable(callee)
+            return effects
+        except TypeError:
+            return self.reader.of_callable(callee)
+
+    def classify(self, loop: Loop, frame: Frame, source: object, step: Loop | None) -> None:
+        """Set the role of a loop outside a step, or inside one that may yet turn out to be an epoch."""
+        effects = loop.effects = self._effects(loop.site, frame)
+        sources = list(sources_of(source))
+        loop.over_loader = any(kinds.is_loader(part) or loaders.is_loader_iterator(part) for part in sources)
+        if effects.is_step and torch.is_grad_enabled():
+            loop.role, self.is_guessing = Role.STEP, False
+            loop.may_evaluate = self._backward_is_conditional(loop.site, frame.scope)
+        elif effects.trains and not effects.is_step:
+            loop.role = Role.OUTER
+        elif _is_over_model_parts(source) or (effects.update and effects.minor):
+            loop.role = Role.INNER
+        elif self.is_guessing and step is None and not self._is_minor(loop.site, effects):
+            holds_more = any(not inner.minor for inner in effects.loops) and not loop.over_loader
+            loop.role, loop.is_guess = Role.OUTER if holds_more else Role.STEP, True
+        else:
+            loop.role = Role.SIDE
+
+    def outranks(self, inner: Loop, step: Loop) -> bool:
+        """Whether `step` was mistaken for the training loop, now that `inner` has opened in it."""
+        if inner.role not in (Role.STEP, Role.OUTER):
+            return False
+        return step.is_guess or (
+            inner.over_loader and not step.over_loader and bool(inner.effects and inner.effects.update)
+        )
+
+    def needs_a_look(self, site: Site, frame: Frame, step: Loop) -> bool:
+        """A cheap first test for a loop inside a step: most are plainly part of it."""
+        effects = self._loops.get((site,)) or self._loops.setdefault((site,), self._effects(site, frame))
+        if effects.trains:
+            return step.is_guess or (effects.update and not step.over_loader)
+        return not effects.minor and not effects.update
+
+    def holds_more(self, site: Site, frame: Frame) -> bool:
+        """For a loop inside one that prepares data or evaluates: whether it might be worth stopping in."""
+        effects = self._loops.get((site,)) or self._loops.setdefault((site,), self._effects(site, frame))
+        return effects.trains or (not effects.minor and not torch.is_grad_enabled())
+
+    def is_between_steps(self, step: Loop, frame: Frame, has_worked: bool) -> bool:
+        """Whether the open statement of a step comes before all of its training, or after all of it."""
+        if step.site not in self._training_span:
+            names, body = frame.visible(), frame.scope.sites[step.site.index + 1 : step.site.last + 1]
+            each = ((site, self.reader.of_code(site.header, names, frame.scope.module)) for site in body)
+            training = [site.index for site, effects in each if effects.trains or effects.update]
+            self._training_span[step.site] = (
+                (min(training), max(training)) if training else (-1, len(frame.scope.sites))
+            )
+        first, last = self._training_span[step.site]
+        return frame.site is not None and (frame.site.index > last or (frame.site.index < first and not has_worked))
+
+    def generator_trains(self, source: object) -> bool:
+        generators = [part for part in sources_of(source) if type(part) is types.GeneratorType and part.gi_frame]
+        return any(trains_when_drawn(self.reader, g.gi_code, g.gi_frame.f_globals) for g in generators)  # type: ignore[union-attr]
+
+    def _is_minor(self, site: Site, effects: Effects) -> bool:
+        is_the_only_kind = site.comprehension and all(loop.minor for loop in self.cell_effects.nested())
+        return effects.minor and not is_the_only_kind
+
+    def _effects(self, site: Site, frame: Frame) -> Effects:
+        if site not in self._callees:
+            calls = (node for node in walk_scope([site.comprehension or site.node]) if isinstance(node, ast.Call))
+            self._callees[site] = sorted({dotted(call.func).partition(".")[0] for call in calls} - site.all_binds)
+        names = frame.visible()
+        callees = (value_at(name, names) for name in self._callees[site])
+        key = site, *(callee.__code__ if type(callee) is types.FunctionType else type(callee) for callee in callees)
+        if key not in self._loops:
+            self._loops[key] = self.reader.of_loop(site, names, frame.scope.module)
+        return self._loops[key]
+
+    def _backward_is_conditional(self, loop: Site, scope: Scope) -> bool:
+        body = scope.sites[loop.index + 1 : loop.last + 1]
+        calls = [
+            s
+            for s in body
+            if isinstance(s.node, ast.Expr) and last_name(getattr(s.node.value, "func", s.node)) == "backward"
+        ]
+        return bool(calls) and all(site.is_conditional for site in calls)
+
+
+def _is_over_model_parts(source: object) -> bool:
+    if isinstance(source, torch.nn.Module):
+        return True
+    if type(source) is types.GeneratorType:
+        return source.gi_code.co_qualname.startswith(("Module.", "Optimizer."))
+    first = source[0] if isinstance(source, list | tuple) and source else None
+    return isinstance(first, torch.optim.Optimizer) or (isinstance(first, torch.Tensor) and first.requires_grad)

@@ -1,0 +1,137 @@
+"""Where the running cell is, and what it has done so far. The hooks write it; checkpoints and resumes read it."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+from .._control.control import Control
+from .._data.iterables import length_of
+from .._data.iterator_tracking import TrackedIterator
+from .._data.named_iterators import NamedIterators
+from .._data.rng import RandomState
+from .._source.sites import Scope, Site
+from .._state.object_registry import ObjectRegistry
+from .frames import Frame, Loop, Role
+from .journal import Journal
+from .protocols import Listener, ReplayHooks
+from .roles import Roles
+from .temporary_folders import TemporaryFolders
+
+
+class Trace:
+    """Belongs to the training thread. The monitor reads it without a lock, and discards a reading that fails."""
+
+    def __init__(self, cell: Scope, registry: ObjectRegistry, control: Control) -> None:
+        self.registry, self.control = registry, control
+        self.listener: Listener
+        self.replay: ReplayHooks | None = None
+        self.rng = RandomState(registry)
+        self.loaders = self.rng.loaders
+        self.iterators = NamedIterators(self.rng)
+        self.iterators.on_error = self._next_failed
+        self.journal = Journal(registry, self.rng, self.iterators)
+        self.temporary = TemporaryFolders()
+        self.roles = Roles(cell, registry.namespace)
+        self.frame = Frame(cell, None, None)
+        self.step: Loop | None = None  # the open training loop, and its frame
+        self.step_frame: Frame | None = None
+        self.item: object = None  # drawn for the next pass, and not yet assigned
+        self.loss: torch.Tensor | None = None  # what backward() was last called on, for a loop that gives it no name
+        self.wants_loss = self.unwinding = self.has_stepped = False
+        self.backwards = 0
+        self.training_loops = 0  # opened so far
+        self.fetching_since = self.waited = 0.0
+        self.unrepeatable: list[str] = []
+        self.leaf_sites: set[Site] = set()  # loops over batches, whose variables may be scratch
+
+    @property
+    def is_in_a_step(self) -> bool:
+        """Whether a loop is open that is known to train."""
+        return self.step is not None and not self.step.is_guess
+
+    def release(self) -> None:
+        """Compiled code holds the hooks as constants, and the garbage collector does not look inside code."""
+        for name in ("listener", "control"):
+            vars(self).pop(name, None)
+        self.iterators.on_error = self.rng.on_progress = None
+        self.frame = Frame(self.frame.stack()[0].scope, None, None)
+        self.iterators = self.journal.iterators = NamedIterators(self.rng)
+        self.step = self.step_frame = self.replay = self.item = self.loss = None
+
+    def begin_stepping(self) -> None:
+        if not self.has_stepped:
+            self.has_stepped = True
+            self.control.note_first_step()
+
+    def is_between_steps(self) -> bool:
+        step, frame = self.step, self.step_frame
+        assert step
+        assert frame
+        if any(loop.role is Role.INNER for open_frame in self.frame.stack() for loop in open_frame.loops):
+            return False
+        return self.roles.is_between_steps(step, frame, self.journal.work != step.pass_work)
+
+    def open_entries(self, frame: Frame) -> None:
+        """Record the open statement of each frame after all, now that the run may stop under it."""
+        for open_frame in frame.stack():
+            if open_frame.entry is None and open_frame.site:
+                self.journal.begin(open_frame, open_frame.site)
+
+    def start_loop(self, frame: Frame, loop: Loop, source: Any) -> None:
+        """Set up a loop in which the run may stop."""
+        site, entry = loop.site, frame.entry
+        assert entry
+        if site.comprehension:
+            loop.first_call = len(entry.calls)
+        else:
+            if loop.role is Role.SIDE:
+                self.journal.look(frame, entry, site.all_reads)
+            loop.header, frame.entry = entry, None
+        if site.kind != "While":
+            loop.total = length_of(source)
+            if loop.role is not Role.SIDE and self.roles.generator_trains(source):
+                self.unrepeatable.append(f"the loop on line {site.line} draws from a generator that itself trains")
+            loop.draws = TrackedIterator(iter(source), self.rng)
+        loop.work, loop.first_entry, loop.handled = self.journal.work, len(frame.entries), sys.exception()
+        if loop.role is Role.STEP:
+            self.open_training_loop(frame, loop)
+        if loop.role is not Role.OUTER:
+            self.leaf_sites.add(site)
+
+    def open_training_loop(self, frame: Frame, loop: Loop) -> None:
+        loop.ordinal = self.training_loops + 1
+        self.step, self.step_frame, self.training_loops = loop, frame, loop.ordinal
+
+    def count_step(self) -> None:
+        self.journal.steps += 1
+        self.journal.work += 1
+
+    def promote_open_loops(self) -> None:
+        """A training loop has turned up inside them."""
+        self.step = self.step_frame = None
+        for frame in self.frame.stack():
+            frame.quick = False
+            for loop in frame.loops:
+                loop.role = Role.OUTER if loop.role is not Role.INNER else Role.INNER
+
+    def set_pace(self, frame: Frame) -> None:
+        in_quick_call = frame.caller is not None and not frame.serial
+        frame.quick = not self.replay and (in_quick_call or any(loop.role is not Role.OUTER for loop in frame.loops))
+
+    def _next_failed(self, draws: TrackedIterator, error: BaseException) -> None:
+        """`x, y = next(batches)` at the top of a step is as good as the loop's own draw: the pass has done nothing."""
+        loop, frame = self.step, self.frame
+        if (
+            loop
+            and frame is self.step_frame
+            and frame.site
+            and loop.is_inside
+            and frame.loops[-1] is loop
+            and not self.replay
+        ):
+            earlier = frame.scope.sites[loop.site.index + 1 : frame.site.index]
+            if all(site.kind == "Try" or site.text.endswith((".zero_grad()", ".train()")) for site in earlier):
+                self.listener.fetch_failed(frame, loop, draws, error)

@@ -1,0 +1,33 @@
+"""Puts the hooks together, and compiles a cell with them."""
+
+from __future__ import annotations
+
+from types import CodeType
+
+from .._control.cell import Cell, Host
+from .._source.rewrite import Rewriter
+from .hooks.calls import CallHooks
+from .hooks.comprehensions import ComprehensionHooks
+from .hooks.loops import LoopHooks
+from .hooks.statements import StatementHooks
+from .trace import Trace
+
+
+class Tracer:
+    """The four groups of hooks that write one trace."""
+
+    def __init__(self, trace: Trace, host: Host, *, has_peers: bool) -> None:
+        self.trace = trace
+        self.loops = LoopHooks(trace)
+        self.statements = StatementHooks(trace, self.loops)
+        self.comprehensions = ComprehensionHooks(trace, self.loops)
+        self.calls = CallHooks(trace, self.loops, self, host, has_peers=has_peers)
+
+    def compile(self, cell: Cell) -> CodeType:
+        rewriter = Rewriter(self.trace.frame.scope, self)
+        return rewriter.link(compile(rewriter.cell(), cell.filename, "exec", cell.flags, dont_inherit=True))
+
+    def release(self) -> None:
+        self.statements.before_statement = None
+        for part in (self.trace, self.comprehensions, self.calls):
+            part.release()

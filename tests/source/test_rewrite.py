@@ -1,0 +1,92 @@
+"""Rewritten code means what the original means."""
+
+import ast
+import linecache
+import traceback
+
+import pytest
+from lab import Lab
+
+from interruptible_kernel._source.functions import find_source
+from interruptible_kernel._source.rewrite import Rewriter
+from interruptible_kernel._source.sites import Scope
+
+pytestmark = pytest.mark.oldest
+
+
+class Through:
+    """Hooks that change nothing, and note the line of each statement."""
+
+    def __init__(self):
+        self.statements = self.calls = self.loops = self.comprehensions = self
+        self.lines, self._open = [], {}
+
+    def at(self, site):
+        self.lines.append(site.line)
+        return True
+
+    def open(self, site, source):
+        self._open[site] = None if site.kind == "While" else iter(source)
+
+    def more(self, site):
+        self._item = self._open[site] and next(self._open[site], self)
+        return self._item is not self
+
+    def take(self):
+        return self._item
+
+    def iterate(self, site, source):
+        return iter(source)
+
+    def has_item(self):
+        return True
+
+    def _nothing(self, *arguments):
+        return ()
+
+    def _last(self, *arguments):
+        return arguments[-1]
+
+    decided = is_inside = close = attempted = forgiven = _nothing
+    call = backward = counted = result = tested = keep = collected = catches = _last
+
+
+def run_rewritten(text):
+    tree, hooks, variables = ast.parse(text), Through(), {}
+    rewriter = Rewriter(Scope("<cell>", tree.body, tree), hooks)
+    exec(rewriter.link(compile(rewriter.cell(), "<cell>", "exec")), variables)
+    return variables, hooks.lines
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "out = []\nfor a, b in [(1, 2), (3, 4)]:\n    if a > 1: break\n    out.append(b)\nelse:\n    out.append(0)",
+        "n = 0\nwhile n < 5:\n    n += 1\n    if n % 2: continue\n    last = n\nelse:\n    done = True",
+        "try:\n    1 / 0\nexcept KeyError:\n    got = 1\nexcept:\n    got = 2\nfinally:\n    ended = True",
+        "pairs = {a: b for a in range(3) if a for b in 'xy'}\ntotal = sum(a for a in pairs)",
+        "match [1, 2]:\n    case [a]: size = 1\n    case [a, b] if b: size = 2",
+        "seen = sorted(name for name in dir() if name[0] != '_')",
+    ],
+)
+def test_the_same_variables_result_and_no_others(text):
+    exec(text, plain := {})
+    assert run_rewritten(text)[0] == plain
+
+
+def test_each_statement_is_announced_with_its_own_line():
+    assert run_rewritten("a = 0\n\nfor n in range(2):\n    a += n\nb = a")[1] == [1, 3, 4, 4, 5]
+
+
+def test_an_error_keeps_its_line():
+    with pytest.raises(ZeroDivisionError) as caught:
+        run_rewritten("a = 1\nif a:\n    b = a / 0")
+    assert traceback.extract_tb(caught.tb)[-1].lineno == 3
+
+
+def test_source_is_trusted_only_if_it_compiles_to_the_live_code(tmp_path):
+    code = Lab(tmp_path, "def double(x):\n    return 2 * x")["double"].__code__
+    assert find_source(code).node.name == "double"
+    edited = "def double(x):\n    return 3 * x"
+    linecache.cache[code.co_filename] = len(edited), None, edited.splitlines(keepends=True), code.co_filename
+    assert find_source(code) is None
