@@ -46,7 +46,7 @@ class ChildInputs:
     had_workers: list[Any] = dataclasses.field(default_factory=list)  # loaders with persistent ones
 
     def start_own_workers(self) -> None:
-        """Start workers of this process's own, since a loader's first pass draws more random numbers than later ones."""
+        """Start this process's own workers, since a loader's first pass draws more random numbers than later ones."""
         for loader in self.had_workers:
             _kept_alive.append(loaders.persistent_iterator(loader))  # its end would end the notebook's workers
             generators = randomness.global_generators() | ({"own": loader.generator} if loader.generator else {})
