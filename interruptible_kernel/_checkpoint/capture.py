@@ -192,7 +192,7 @@ class Capture:
 
 
 def _is_stateful(value: object) -> bool:
-    return kinds.kind_of(value) in (Kind.MODULE, Kind.WRAPPER, Kind.PROTOCOL) or kinds.is_tunable(value)
+    return kinds.kind_of(value) in (Kind.MODULE, Kind.WRAPPER, Kind.PROTOCOL) or kinds.is_optimizer_or_scheduler(value)
 
 
 def _is_bookkeeping(value: object) -> bool:

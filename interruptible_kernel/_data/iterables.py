@@ -78,7 +78,7 @@ def may_be_state(item: object, is_in_memory: bool, depth: int = 0) -> bool:
         return any(may_be_state(part, is_in_memory, depth + 1) for part in item[:32])
     if is_in_memory:
         return kind not in (Kind.SCALAR, Kind.VALUE)
-    return kind in (Kind.MODULE, Kind.PROTOCOL) or kinds.is_tunable(item)
+    return kind in (Kind.MODULE, Kind.PROTOCOL) or kinds.is_optimizer_or_scheduler(item)
 
 
 def sources_of(iterable: object, depth: int = 0) -> Iterator[Any]:

@@ -41,9 +41,7 @@ class IteratorPosition:
 
     count: int = 0
     records: dict[int, States] = field(default_factory=dict)  # the random state before some of the draws
-    strides: dict[int, tuple[int, ...]] = field(
-        default_factory=dict
-    )  # how far each of those draws moved the generators
+    strides: dict[int, tuple[int, ...]] = field(default_factory=dict)  # how far each of those moved the generators
     first: int | None = None
     last: int | None = None
     item: Any = None  # the latest, which stays in memory only

@@ -20,13 +20,13 @@ from . import resources, stacks
 from .resources import Resources
 
 FOLDER = ".live"
-_FILES = ("run.json", "now.json", "now.partial", "step", "fault")
+_FILES = ("run.json", "now.json", "now.partial", "state.json", "state.partial", "step", "fault")
 _SAMPLES = 5
 _SILENT_AFTER = 120.0  # seconds, for a record from another machine, whose processes cannot be seen
 
 
 class Recorder:
-    """Writes the crash record. The training thread writes `step`, and the monitor the rest."""
+    """Writes the crash record. `step` and the state are written as they change, and the rest once a second."""
 
     def __init__(self, run_folder: Path, about: dict[str, Any], rank: int) -> None:
         self.folder = folder_of(run_folder, rank)
@@ -41,14 +41,22 @@ class Recorder:
         self._had_handler = faulthandler.is_enabled()
         faulthandler.enable(self._fault, all_threads=True)
         self._memory: list[list[int]] = []
+        self._state = "", ""
 
-    def note(self, used: Resources, where: str, state: str, checkpoint: str) -> None:
+    def note(self, used: Resources, where: str) -> None:
         self._memory = [*self._memory[1 - _SAMPLES :], [used.memory, used.memory_left, used.memory_limit]]
+        self._write("now", {"memory": self._memory, "where": where})
+
+    def note_state(self, state: str, checkpoint: str) -> None:
+        if (state, checkpoint) != self._state:
+            self._state = state, checkpoint
+            self._write("state", {"state": state, "checkpoint": checkpoint})
+
+    def _write(self, name: str, contents: dict[str, object]) -> None:
         with _log.ignoring(OSError, "writing the crash record"):
             if (self.folder / "run.json").exists():
-                now = {"memory": self._memory, "where": where, "state": state, "checkpoint": checkpoint}
-                (self.folder / "now.partial").write_text(json.dumps(now))
-                os.replace(self.folder / "now.partial", self.folder / "now.json")
+                (self.folder / f"{name}.partial").write_text(json.dumps(contents))
+                os.replace(self.folder / f"{name}.partial", self.folder / f"{name}.json")
 
     def excuse(self) -> None:
         """The process is being ended on purpose."""
@@ -96,7 +104,7 @@ def reports(notebook_folder: Path) -> Iterator[str]:
 
 def describe(folder: Path, signal_name: str = "", saved: str = "") -> str:
     run = json.loads((folder / "run.json").read_bytes())
-    now = json.loads((folder / "now.json").read_bytes()) if (folder / "now.json").exists() else {}
+    now = _read_if_there(folder / "now.json") | _read_if_there(folder / "state.json")
     fault = (folder / "fault").read_text(errors="replace")
     signal_name = signal_name or stacks.signal_in_dump(fault)
     if where := stacks.describe(stacks.from_dump(fault, run["sources"])):
@@ -106,14 +114,18 @@ def describe(folder: Path, signal_name: str = "", saved: str = "") -> str:
         observed = f"{how}." + (f" A moment earlier it was at:{now['where']}" if now.get("where") else "")
     memory = now.get("memory", [])
     if memory:
-        metrics = ", ".join(_text.size(used) for used, _, _ in memory)
+        sizes = ", ".join(_text.size(used) for used, _, _ in memory)
         left, limit = map(_text.size, memory[-1][1:])
-        observed += f"\n    Memory in its last seconds: {metrics}, with {left} of {limit} free."
+        observed += f"\n    Memory in its last seconds: {sizes}, with {left} of {limit} free."
     is_exit = signal_name.startswith("exit")
     cause = "native code, or `os._exit()`, ended the process." if is_exit else _cause(run, memory, bool(fault))
     paused = ", while it was paused" * (now.get("state") == "paused")
     saved = saved or now.get("checkpoint") or "`%train list` shows any checkpoint"
     return f", after step {step_in(folder):,}{paused}.\nObserved: {observed}\nLikely cause: {cause}\nSaved: {saved}."
+
+
+def _read_if_there(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if path.exists() else {}
 
 
 def step_in(folder: Path) -> int:

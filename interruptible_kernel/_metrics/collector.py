@@ -12,7 +12,7 @@ import torch
 from .._errors import TrainingError
 from .._source.sites import Site, dotted, last_name
 from .._state.object_registry import ObjectRegistry
-from .._state.objects.kinds import is_tunable
+from .._state.objects.kinds import is_optimizer_or_scheduler
 from .._tracing.frames import UNBOUND, Frame, Loop, value_at
 from .history import MetricHistory
 
@@ -128,7 +128,7 @@ class MetricCollector:
             found = [
                 value
                 for value, _, _, _ in self._registry.reachable(read)
-                if is_tunable(value) and hasattr(value, "param_groups")
+                if is_optimizer_or_scheduler(value) and hasattr(value, "param_groups")
             ]
         self._optimizer = found[0] if found else self._optimizer
         self.unseen -= {name for name in self._chosen if value_at(name, variables) is not UNBOUND}

@@ -130,9 +130,9 @@ class Replay:
         return self._forgiven or f"{line} raised an error on the way back: {clip(_text.cause(error), 300)}."
 
     def _runs(self, frame: Frame, site: Site) -> bool:
-        if frame.free and (isinstance(frame.free, Scope) or frame.free.holds(site)):
+        if frame.rerun_whole and (isinstance(frame.rerun_whole, Scope) or frame.rerun_whole.holds(site)):
             return not site.is_output
-        plan, frame.free = self.plans[frame], None
+        plan, frame.rerun_whole = self.plans[frame], None
         if plan.current and plan.current is plan.path:
             self.lose_the_way(frame)
         self._observer.check()
@@ -146,7 +146,7 @@ class Replay:
 
     def decided(self, frame: Frame, site: Site) -> bool:
         plan = self.plans.get(frame)
-        if frame.free or not plan:
+        if frame.rerun_whole or not plan:
             return False
         return not (plan.current and (plan.current is plan.path or plan.is_open(site, frame.loops)))
 
@@ -154,7 +154,7 @@ class Replay:
         return self.plans[frame].arm_ahead(site) == "body"
 
     def attempted(self, frame: Frame, site: Site) -> None:
-        ahead = self.plans[frame].next_in(frame.loops) if frame.is_replayed and not frame.free else None
+        ahead = self.plans[frame].next_in(frame.loops) if frame.is_replayed and not frame.rerun_whole else None
         if ahead and site.arm_towards(ahead.site) == "handlers":
             raise _Jump(next(handler for handler in ahead.site.ancestors() if handler.parent is site))
 
@@ -173,7 +173,7 @@ class Replay:
 
     def has_result(self, caller: Frame, scope: Scope) -> bool:
         plan = self.plans.get(caller)
-        if caller.free or not plan or not plan.calls or plan.calls[0][0] != scope.name or not caller.entry:
+        if caller.rerun_whole or not plan or not plan.calls or plan.calls[0][0] != scope.name or not caller.entry:
             return False
         name, worked, saved = plan.calls.pop(0)
         self._is_earlier_call = not worked
@@ -185,10 +185,10 @@ class Replay:
         caller, depth = frame.caller, len(frame.stack()) - 1
         assert caller
         plan, is_earlier, self._is_earlier_call = self.plans.get(caller), self._is_earlier_call, False
-        is_on_path = plan and plan.path and plan.current is plan.path and not caller.free and not is_earlier
+        is_on_path = plan and plan.path and plan.current is plan.path and not caller.rerun_whole and not is_earlier
         is_next = depth < len(self._records) and self._records[depth].name == frame.scope.name
         if not (plan and is_on_path and is_next and len(caller.loops) == len(plan.open_loops)):
-            frame.free = frame.scope
+            frame.rerun_whole = frame.scope
             return
         record = self._records[depth]
         self._plan(frame, depth)
@@ -202,14 +202,14 @@ class Replay:
 
     def open(self, frame: Frame, loop: Loop, source: Any) -> None:
         plan, site = self.plans.get(frame), loop.site
-        is_open = bool(plan and not frame.free and plan.is_open(site, frame.loops))
+        is_open = bool(plan and not frame.rerun_whole and plan.is_open(site, frame.loops))
         if plan and is_open and (not site.comprehension or plan.current is plan.path):
             saved = plan.open_loops[site]
             self._trace.roles.classify(loop, frame, source, self._trace.step)
             loop.role = saved.role
             self._trace.start_loop(frame, loop, source)
             loop.work, loop.pass_work, loop.first_call = saved.work, saved.pass_work, saved.first_call
-        elif plan and not frame.free and not site.comprehension:
+        elif plan and not frame.rerun_whole and not site.comprehension:
             self._journal.drop(frame, [frame.entry] if frame.entry else [])
             loop.role, loop.first_entry, frame.entry = Role.OUTER, len(frame.entries), None
         else:
@@ -221,7 +221,7 @@ class Replay:
     def more(self, frame: Frame, loop: Loop) -> bool | None:
         """Whether to make another pass; None once the run has arrived, and the loop goes on for real."""
         plan = self.plans[frame]
-        frame.free = None
+        frame.rerun_whole = None
         if not loop.site.comprehension:
             self._end_entry(frame)
             plan.abandon_pass(loop)
@@ -291,7 +291,7 @@ class Replay:
         entry = self._journal.begin(frame, site, record.serial)
         entry.is_early, entry.whole = record.early, record.whole
         if entry.whole:
-            frame.free = site
+            frame.rerun_whole = site
             self._journal.look(frame, entry, site.all_reads)
         inner = frame.scope.sites[site.index : site.last + 1] if entry.whole else [site]
         is_changed = self._set_up.has_other_ranks or any(part in plan.alignment.changed for part in inner)
@@ -314,7 +314,7 @@ class Replay:
         if effects.trains or effects.update:
             return False
         entry = self._journal.begin(frame, site)
-        entry.editable, entry.whole, frame.free = True, site.is_compound, site
+        entry.editable, entry.whole, frame.rerun_whole = True, site.is_compound, site
         return True
 
     def _is_done_already(self, frame: Frame, line: PlannedStatement) -> bool:

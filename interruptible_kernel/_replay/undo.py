@@ -14,8 +14,8 @@ import torch
 
 from .._state import fingerprint
 from .._state.checksum import checksum, is_on_disk
-from .._state.object_registry import TrackedObject
-from .._state.objects import kinds, members, randomness, sharded
+from .._state.object_registry import TrackedObject, native_checksum
+from .._state.objects import kinds, members, native, randomness, sharded
 from .._state.objects.kinds import Kind
 
 _ALWAYS_COPIED = 2**24  # bytes; a larger input is copied only if the cell can be seen to change it
@@ -42,6 +42,8 @@ class Undo:
             if not is_left_alone and size <= self._room:
                 self._room -= size
                 self.keep(value)
+                if kinds.has_native_state(value):  # it may have no way of being put back
+                    self._watched[tracked.origin] = functools.partial(_native_differs, value, native_checksum(value))
             elif not tracked.is_input:
                 self._watched[tracked.origin] = functools.partial(_differs, value, checksum(value))
             if tracked.is_input and (is_left_alone or not is_data or id(value) not in self._steps):
@@ -70,6 +72,10 @@ def _differs(value: object, before: int | None) -> bool:
     return checksum(value) != before
 
 
+def _native_differs(value: object, before: int | None) -> bool:
+    return native_checksum(value) != before
+
+
 def _has_changed(tracked: TrackedObject, before: int | None) -> bool:
     tracked.stamp(tracked.get())
     return tracked.digest != before
@@ -92,6 +98,8 @@ def _restorer_of(value: Any) -> Callable[[], object] | None:
     if kind is Kind.CODE:
         assignable = {name: part for name, part in members.parts(value, kind).items() if name.isidentifier()}
         return functools.partial(_reassign, value, assignable)
+    if kind is Kind.OPAQUE and (recipe := native.recipe(value)):
+        return functools.partial(_refill_native, value, recipe, native_checksum(value))
     return _of_attributes(value, kind) if kind in _HAS_ATTRIBUTES else None
 
 
@@ -120,7 +128,7 @@ def _of_tensor(tensor: torch.Tensor) -> Callable[[], object] | None:
 def _of_attributes(value: object, kind: Kind) -> Callable[[], object]:
     own = getattr(value, "__dict__", {})
     # A module's weights and hooks, and an optimizer's hooks, are in tables that are not tracked themselves.
-    has_tables = kind is Kind.MODULE or kinds.is_tunable(value)
+    has_tables = kind is Kind.MODULE or kinds.is_optimizer_or_scheduler(value)
     tables = [(table, dict(table)) for table in [own, *(own.values() if has_tables else ())] if isinstance(table, dict)]
     slots = {name: part for name, part in members.attributes(value).items() if name not in own}
 
@@ -136,6 +144,11 @@ def _of_attributes(value: object, kind: Kind) -> Callable[[], object]:
 def _refill_array(array: Any, copied: object) -> None:
     if checksum(array) != checksum(copied):
         array[...] = copied
+
+
+def _refill_native(value: object, recipe: dict[str, object], before: int | None) -> None:
+    if _native_differs(value, before):
+        native.refill(value, recipe)
 
 
 def _refill_mapping(mapping: object, contents: dict[Any, Any]) -> None:

@@ -55,7 +55,8 @@ class Monitor:
         # The first checkpoint will tell of a full disk.
         with _log.ignoring(OSError, "starting the crash record"):
             self.recorder = Recorder(control.options.run_folder, about | {"sources": stacks.cell_sources()}, self._rank)
-            self.recorder.note(resources.Meter().read(()), "", control.state.value, "")
+            self.recorder.note(resources.Meter().read(()), "")
+            control.on_change.append(self._note_state)
             self._trace.loaders.probe_folder = self.recorder.folder
         self._thread.start()
 
@@ -80,6 +81,12 @@ class Monitor:
             return str(diagnosis.cannot_cross("a worker exited as it started, before it loaded anything."))
         return str(diagnosis.explain(error, evidence) or "")
 
+    def _note_state(self) -> None:
+        with self._control.lock:
+            if self.recorder:
+                saved = self._control.checkpoint
+                self.recorder.note_state(self._control.state.value, f"step {saved.step:,}, in {saved}" if saved else "")
+
     def _watch(self) -> None:
         control, meter = self._control, resources.Meter()
         for tick in itertools.count():
@@ -101,8 +108,7 @@ class Monitor:
         used = meter.read(pids)
         self._status.note_resources(used)
         if self.recorder:
-            saved = control.checkpoint and f"step {control.checkpoint.step:,}, in {control.checkpoint}"
-            self.recorder.note(used, stacks.describe(stacks.stack_of(self._training)), control.state.value, saved or "")
+            self.recorder.note(used, stacks.describe(stacks.stack_of(self._training)))
             if pids and not self._trace.fetching_since:
                 workers.forget(self.recorder.folder, set(pids))
         size = control.checkpoint.size if control.checkpoint else 0

@@ -33,7 +33,7 @@ from .._replay.undo import Undo
 from .._source.lineage import changed_in_place
 from .._source.sites import names_read
 from .._state.graph.report import ResumeReport
-from .._state.object_registry import ObjectRegistry
+from .._state.object_registry import ObjectRegistry, maker
 from .._state.objects import closures, randomness
 from .._state.walk import variable_of
 from .._store.attempts import METRICS, size_of
@@ -91,7 +91,7 @@ class Resume:
 
     @contextlib.contextmanager
     def entering(self, baseline: Baseline, draws: SetUpDraws, history: Sequence[str]) -> Iterator[None]:
-        """Round the cell's code."""
+        """Wraps the execution of the cell. If that ends before the run has arrived, its changes are undone."""
         self._baseline = baseline
         self._undo.names |= baseline.names | baseline.globals | baseline.assigned_by_functions
         self._undo.keep_all(baseline.objects, changed_in_place([self._cell.tree]))
@@ -186,6 +186,8 @@ class Resume:
             "`%%train` starts afresh."
         )
         state = "Nothing was changed."
+        if missing := self._missing_from_the_set_up():
+            advice = f"The run used {_text.names(missing)}, which this kernel lacks. Run your set-up cells first."
         if changed:
             state = f"Only {_text.names(changed)} changed on the way: run the cell that makes it again."
         if isinstance(error, ResumeRefused):
@@ -197,6 +199,12 @@ class Resume:
         text = f"The error below came up on the way back to step {self._found.step:,}. {state} {advice}"
         self._control.tell(text, is_warning=True)
         raise error
+
+    def _missing_from_the_set_up(self) -> list[str]:
+        record = self._found.saved_state.record
+        origins = [node["origin"] for node in record.nodes if "origin" in node and not maker(node["origin"])]
+        used = {*record.initial, *map(variable_of, origins)} & (self._baseline.names | self._baseline.globals)
+        return sorted(used - self._trace.registry.namespace.keys())
 
     def _check_the_rest_of_the_draw(self, draws: SetUpDraws, restored: list[str]) -> None:
         """The run's own part of a split may be back while the other parts are not."""

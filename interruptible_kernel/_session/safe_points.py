@@ -169,5 +169,7 @@ class SafePoints:
 
     def _carried_objects(self) -> Iterator[object]:
         roots = carried_variables(self._trace, self._baseline)
-        visits = self._trace.registry.reachable(roots, lambda value: kinds.is_tunable(value) or kinds.is_loader(value))
+        visits = self._trace.registry.reachable(
+            roots, lambda value: kinds.is_optimizer_or_scheduler(value) or kinds.is_loader(value)
+        )
         return (visit.value for visit in visits)

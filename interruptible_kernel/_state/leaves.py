@@ -123,7 +123,7 @@ def ids_under(roots: Iterable[Any]) -> set[int]:
 
 
 def _parts(value: object, kind: Kind) -> dict[object, object]:
-    if kinds.is_tunable(value) or kind not in (*_CONTAINERS, Kind.INSTANCE, Kind.MODULE, Kind.CODE):
+    if kinds.is_optimizer_or_scheduler(value) or kind not in (*_CONTAINERS, Kind.INSTANCE, Kind.MODULE, Kind.CODE):
         return {}
     parts = members.parts(value, kind)
     if kind is Kind.MODULE:  # every checkpoint holds the buffers

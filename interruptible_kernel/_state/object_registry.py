@@ -190,7 +190,7 @@ class ObjectRegistry:
     ) -> Findings:
         """Track what is new under the roots, and under the notebook's variables that their functions use."""
         walk = Walk(self.namespace, self.excluded, lambda value: id(value) in older or self.of(value))
-        found, taken = Findings(globals=walk.globals), {tracked.origin for tracked in self.inherited.values()}
+        found, taken = Findings(globals=walk.globals), self._inherited_origins(roots)
         for value, kind, path, in_dataset in self._visits(walk, roots):
             if (kind in (Kind.SCALAR, Kind.VALUE) and not is_long_text(value)) or (
                 kind is Kind.SEQUENCE and type(value) is tuple and not value
@@ -210,7 +210,7 @@ class ObjectRegistry:
         def is_closed(value: object) -> bool:
             tracked = self.of(value)
             return tracked is not None and (
-                tracked.is_input or tracked.kind in (Kind.MODULE, Kind.CODE) or kinds.is_tunable(value)
+                tracked.is_input or tracked.kind in (Kind.MODULE, Kind.CODE) or kinds.is_optimizer_or_scheduler(value)
             )
 
         return {id(value) for value, _, _, _ in self.reachable(roots, is_closed) if not self.of(value)}
@@ -245,6 +245,11 @@ class ObjectRegistry:
         for _, tensor in itertools.chain.from_iterable(group.items() for group in groups):
             if tensor is not None and not kinds.is_lazy(tensor):
                 self.parameter_shapes.add(tuple(tensor.shape))
+
+    def _inherited_origins(self, roots: Mapping[str, object]) -> set[str]:
+        """Of the objects still in use. One that the set-up has made again leaves its origin to the new one."""
+        reached = {id(visit.value) for visit in self.reachable(roots)} if self.inherited else set()
+        return {tracked.origin for identity, tracked in self.inherited.items() if identity in reached}
 
     def _inherit(self, value: object) -> TrackedObject | None:
         tracked = self.inherited.get(id(value))

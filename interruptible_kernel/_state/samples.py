@@ -43,7 +43,11 @@ def _sample_size(item: object, depth: int) -> int | None:
         return None if is_weights else fingerprint.byte_count(item)
     if kind is Kind.OPAQUE:
         return 1024
-    if kind not in (Kind.SEQUENCE, Kind.MAPPING, Kind.INSTANCE, Kind.IGNORED) or depth > 3 or kinds.is_tunable(item):
+    if (
+        kind not in (Kind.SEQUENCE, Kind.MAPPING, Kind.INSTANCE, Kind.IGNORED)
+        or depth > 3
+        or kinds.is_optimizer_or_scheduler(item)
+    ):
         return None
     children = list(members.parts(item, kind).values())
     sizes = [_sample_size(child, depth + 1) for child in children[:8]]

@@ -1,7 +1,7 @@
 """The small values inside an object at some moment, so that a statement run again sees what it first saw.
 
-A past is None (nothing known) or a pair: ("is", scalar), ("data", copy), ("items", scalars), ("length", n),
-("random", state) or ("parts", {key: past}).
+A value snapshot is None (nothing known) or a pair: ("is", scalar), ("data", copy), ("items", scalars), ("length", n),
+("random", state) or ("parts", {key: value snapshot}).
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def remember(value: Any, depth: int = 3) -> ValueSnapshot:
 
 
 def changes(snapshot: ValueSnapshot, value: Any) -> ValueSnapshot:
-    """The part of `past` that differs from the value as it is now."""
+    """The part of the snapshot that differs from the value as it is now."""
     if snapshot is None:
         return None
     how, old = snapshot
@@ -100,5 +100,5 @@ def _has_small_parts(value: object, kind: Kind) -> bool:
     return (
         is_data
         or type(value).__name__.endswith("space")
-        or (is_user_class(type(value)) and not kinds.is_tunable(value))
+        or (is_user_class(type(value)) and not kinds.is_optimizer_or_scheduler(value))
     )

@@ -51,7 +51,9 @@ class Baseline:
         self.drawn_earlier = earlier.iterators if earlier else []
         inherited = [tracked.get() for tracked in found.objects if registry.inherited.get(id(tracked.get())) is tracked]
         self.survivors = {
-            id(value) for value in inherited if kinds.kind_of(value) is Kind.MODULE or kinds.is_tunable(value)
+            id(value)
+            for value in inherited
+            if kinds.kind_of(value) is Kind.MODULE or kinds.is_optimizer_or_scheduler(value)
         }
         registry.inherited = {}
         self.initial = settings_among(roots | {name: namespace[name] for name in found.globals - own})
@@ -129,5 +131,7 @@ def _bound_before_read(cell: Scope, registry: ObjectRegistry) -> set[str]:
 
 
 def _digest(value: Any) -> int | None:
-    is_stateful = kinds.kind_of(value) in (Kind.MODULE, Kind.WRAPPER, Kind.PROTOCOL) or kinds.is_tunable(value)
+    is_stateful = kinds.kind_of(value) in (Kind.MODULE, Kind.WRAPPER, Kind.PROTOCOL) or kinds.is_optimizer_or_scheduler(
+        value
+    )
     return checksum(value.state_dict() if is_stateful else value)

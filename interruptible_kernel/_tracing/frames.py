@@ -113,7 +113,7 @@ class Frame:
     """The cell, or an open call of one of the user's functions."""
 
     __slots__ = (
-        *("arguments", "binders", "caller", "edits", "entries", "entry", "free", "loops", "objects", "python"),
+        *("arguments", "binders", "caller", "edits", "entries", "entry", "rerun_whole", "loops", "objects", "python"),
         *("quick", "scope", "is_replayed", "serial", "site", "value", "work"),
     )
 
@@ -125,7 +125,7 @@ class Frame:
         self.entries: list[Entry] = []
         self.binders: dict[str, Entry] = {}
         self.quick = False  # in a loop whose statements are not recorded
-        self.free: Site | Scope | None = None  # being run again whole, without its output
+        self.rerun_whole: Site | Scope | None = None  # a block that the way back runs in full, but for its output
         self.is_replayed = False  # a resume is leading it back to where it stopped
         self.arguments: dict[str, Setting] = {}
         self.edits: dict[str, tuple[Any, object]] = {}  # old and new value of each setting that the user changed

@@ -242,6 +242,19 @@ def test_the_next_kernel_tells_of_a_crash_once(tmp_path, death, expected):
         assert kernel.must("%reload_ext interruptible_kernel") == ""
 
 
+def test_a_kill_straight_after_a_pause_is_reported_with_that_checkpoint(tmp_path):
+    with Kernel(tmp_path) as kernel:
+        cell = kernel.send("%%train job\n" + loop())
+        kernel.until_ticks()
+        kernel.interrupt()
+        cell.wait()
+        kernel.kill()
+    (saved,) = tmp_path.glob("train_runs/*/job/*/*.pt")
+    with Kernel(tmp_path, cells=[]) as kernel:
+        said = kernel.must("%load_ext interruptible_kernel")
+    assert [part for part in ("while it was paused", saved.name) if part not in said] == [], said
+
+
 def test_a_deliberate_restart_is_no_crash_even_mid_step(tmp_path):
     with Kernel(tmp_path) as kernel:
         kernel.send("%%train\n" + loop())

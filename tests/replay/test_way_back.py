@@ -134,6 +134,41 @@ table["new"] = open(f"log-{SEED}", "w")
 """
 
 
+def test_a_refusal_names_a_change_that_it_cannot_undo(tmp_path):
+    setup = SETUP + "view = memoryview(bytearray(1))\n"
+    Lab(tmp_path, setup).train("view[0] += 1\n" + loop(2), stop_at=9)
+    with pytest.raises(ik.TrainingError, match="Only `view` changed on the way"):
+        Lab(tmp_path, setup).train("view[0] += 1\n" + loop(1), resume=True)
+
+
+@pytest.mark.parametrize("earlier", ["stopped", "refused"])
+def test_a_set_up_that_is_run_again_in_the_same_kernel_is_as_good_as_a_restart(earlier, tmp_path):
+    case = Case(
+        "", SETUP + "sizes = [0]\n", "sizes[0] += 1\nextra = torch.ones(sizes.pop())\n" + loop(2), "model, extra"
+    )
+    expected, _ = undisturbed(case, tmp_path / "plain")
+    lab = Lab(tmp_path, case.setup)
+    lab.train(case.cell, stop_at=9)
+    if earlier == "refused":
+        lab = Lab(tmp_path, case.setup + "model[0] = nn.Linear(1, 1)")
+        with pytest.raises(ik.TrainingError, match="does not fit"):
+            lab.train(case.cell, resume=True)
+    lab.run(case.setup)
+    lab.train(case.cell, resume=True)
+    assert (lab.verdict, lab.digest(case.result)) == ("exact", expected)
+
+
+def test_a_resume_without_the_set_up_names_what_is_missing(tmp_path):
+    Lab(tmp_path, SETUP).train(loop(2), stop_at=9)
+    lab = Lab(tmp_path)
+    del lab.namespace["train_set"]
+    with pytest.raises(ik.TrainingError, match="`loader`, `model` and `opt`, which this kernel lacks"):
+        lab.train(loop(2), resume=True)
+    lab = Lab(tmp_path, SETUP)
+    lab.train(loop(2), resume=True)
+    assert lab.verdict == "exact"
+
+
 @pytest.mark.parametrize("way", ["refused", "given up"])
 def test_a_resume_that_does_not_arrive_changes_nothing(way, tmp_path):
     setup = SETUP + "big, notes, table = torch.ones(5_000_000), [], {}\n"

@@ -1,6 +1,7 @@
 """Objects to a table of nodes, through JSON, and back into other objects. No run is involved."""
 
 import collections
+import copy
 import datetime
 import io
 import math
@@ -16,6 +17,8 @@ from torch import nn
 
 from interruptible_kernel._checkpoint import schema
 from interruptible_kernel._errors import ResumeRefused
+from interruptible_kernel._isolation.transfer import changes
+from interruptible_kernel._replay.undo import Undo
 from interruptible_kernel._state.checksum import checksum
 from interruptible_kernel._state.codecs import table
 from interruptible_kernel._state.graph.compare import Comparison
@@ -100,6 +103,50 @@ def test_a_value_is_made_again_from_nothing(kind, value):
 
 def test_every_kind_has_a_codec():
     assert set(table._CODECS) == set(Kind) - {Kind.WRAPPER}  # which is saved as the module inside it
+
+
+CHANGES = {
+    Kind.TENSOR: lambda it: it.add_(1),
+    Kind.ARRAY: lambda it: it.fill(1),
+    Kind.TABLE: lambda it: it.insert(0, "c", 3),
+    Kind.SEQUENCE: lambda it: it.append(4),
+    Kind.MAPPING: lambda it: it.update(new=5),
+    Kind.RANDOM: lambda it: it.random(),
+    Kind.MODULE: lambda it: it.train(),
+    Kind.PROTOCOL: lambda it: it.load_state_dict({"count": 6}),
+    Kind.INSTANCE: lambda it: setattr(it, "a", 7),
+    Kind.OPAQUE: lambda it: it.pop(),
+}
+
+
+def test_every_kind_that_holds_data_has_a_change_to_try():
+    without_data = {Kind.SCALAR, Kind.VALUE, Kind.WRAPPER, Kind.CODE, Kind.IGNORED, Kind.FILE, Kind.ITERATOR}
+    assert set(CHANGES) == set(Kind) - without_data
+
+
+@pytest.mark.parametrize("kind", CHANGES)
+def test_a_change_is_undone_when_a_resume_is_refused(kind):
+    value = copy.deepcopy(EXAMPLES[kind][0])
+    before, undo = checksum(value), Undo({}, 2**30)
+    undo.keep_all(registered(value)[1].objects, ())
+    CHANGES[kind](value)
+    assert checksum(value) != before
+    assert (undo.restore(), checksum(value)) == ([], before)
+
+
+@pytest.mark.parametrize("kind", CHANGES)
+def test_a_change_reaches_the_copy_in_another_process(kind):
+    ours, theirs = ({"it": copy.deepcopy(EXAMPLES[kind][0])} for _ in range(2))
+    shared, copies = changes.walk(["it"], ours), changes.walk(["it"], theirs)
+    stamps = {path: changes.stamp(one) for path, one in shared.items()}
+    CHANGES[kind](ours["it"])
+    if changes.is_sealed(ours["it"]):  # it is sent whole, once it is seen to have changed
+        assert changes.stamp(ours["it"]) != stamps["it"]
+        return
+    for path, one in shared.items():
+        if (change := changes.change(one, stamps[path])) is not None:
+            changes.apply(copies[path], change, lambda part: False)
+    assert checksum(theirs["it"]) == checksum(ours["it"])
 
 
 def test_an_iterator_and_a_stream_are_put_back_in_place():

@@ -100,7 +100,7 @@ def _has_other_items(restorer: Restorer, index: int, node: Node, live: object, p
     tracked = restorer.original(node, live) if "first_length" in node and "items" in node else None
     if not (tracked and tracked.editable and tracked.length and restorer.report.is_edited(tracked)):
         return False
-    if tracked.length == node["first_length"] or len(node["items"]) != node["first_length"] or restorer.tuning:
+    if tracked.length == node["first_length"] or len(node["items"]) != node["first_length"] or restorer.in_optimizer:
         return False
     restorer.report.other_object(path, f"{node['first_length']} items long", f"{tracked.length} items long")
     restorer.kept.add((index, None))

@@ -67,7 +67,9 @@ def kept_settings(
     tracked = restorer.original(node, live)
     if tracked is None or not tracked.editable or "columns" in node:
         return {}
-    kept = restorer.report.merge_settings(restorer.graph, node, saved, tracked, path, overrides=restorer.tuning > 0)
+    kept = restorer.report.merge_settings(
+        restorer.graph, node, saved, tracked, path, overrides=restorer.in_optimizer > 0
+    )
     restorer.kept |= {(index, name) for name in kept}
     return kept
 

@@ -105,10 +105,12 @@ def restore_instance(restorer: Restorer, index: int, node: Node, live: object, p
         live = _refilled(restorer, index, node, live, path)
     restorer.settle(index, live)
     # A one-cycle schedule raises an error past its end, so a longer run needs the user's longer schedule.
-    overrides = kinds.is_tunable(live) and node["fields"].get("total_steps") == vars(live).get("total_steps")
-    restorer.tuning += overrides
+    overrides = kinds.is_optimizer_or_scheduler(live) and node["fields"].get("total_steps") == vars(live).get(
+        "total_steps"
+    )
+    restorer.in_optimizer += overrides
     restore_fields(restorer, index, node, live, path)
-    restorer.tuning -= overrides
+    restorer.in_optimizer -= overrides
     return live
 
 

@@ -36,7 +36,7 @@ def save_random(encoder: Encoder, node: Node, generator: object, tracked: Tracke
 
 
 def save_ignored(encoder: Encoder, node: Node, value: object, tracked: TrackedObject | None) -> None:
-    """The next kernel's own object serves."""
+    """Save next to nothing, since a resume uses the object that the new kernel has in its place."""
     if id(value) in encoder.excluded:
         return
     if isinstance(value, torch.utils.hooks.RemovableHandle):
@@ -58,9 +58,8 @@ def restore_random(restorer: Restorer, index: int, node: Node, live: object, pat
             return restorer.missing(node, live, path)
         live = randomness.new_generator(node["cls"], state, node["device"])
     if (tracked := restorer.registry.of(live)) and tracked.origin != node.get("origin"):
-        restorer.registry.forget(
-            [tracked]
-        )  # it now stands for a later generator, so the states under its name are not its
+        # It now stands for a later generator, so the states saved under its origin do not apply to it.
+        restorer.registry.forget([tracked])
     restorer.writes.append(lambda: randomness.set_state(live, state))
     return restorer.settle(index, live)
 

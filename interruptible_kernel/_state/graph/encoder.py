@@ -29,6 +29,7 @@ class IteratorPositions(Protocol):
     def saved_position(self, iterator: object) -> SavedPosition | None: ...
 
 
+# A codec's first half: (encoder, node, value, tracked). It fills in the node, with `encoder.child` for each part.
 Save = Callable[["Encoder", Node, Any, TrackedObject | None], None]
 
 
@@ -130,7 +131,7 @@ class Encoder:
             return
         if not tracked and len(self.path) == 1 and kind is Kind.INSTANCE and _cannot_be_made(value):
             self.problem(value, "was made by code that does not run again. Make it before the loop")
-        is_weights = kind is Kind.MODULE or kinds.is_tunable(value)
+        is_weights = kind is Kind.MODULE or kinds.is_optimizer_or_scheduler(value)
         self.in_weights += is_weights
         try:
             self._codecs[kind](self, node, value, tracked)

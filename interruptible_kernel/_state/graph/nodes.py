@@ -1,4 +1,4 @@
-"""The types of a checkpoint's table of nodes. `docs/format.md` says what the keys mean.
+"""The types of a checkpoint's table of nodes. Each key is written and read by its kind's codec.
 
 A scalar stands for itself and `[n]` for node n, so aliases and cycles survive in JSON. A key that is not declared here
 is dropped when a checkpoint is read.

@@ -29,7 +29,8 @@ from .report import ResumeReport
 MISSING: Any = object()
 _MUTABLE = (Kind.TENSOR, Kind.ARRAY, Kind.SEQUENCE, Kind.MAPPING, Kind.INSTANCE)
 
-
+# A codec's second half: (restorer, index, node, live, path). `live` is the node's partner, or MISSING if it has none.
+# It resolves the parts, appends every change to `restorer.writes`, and returns `restorer.settle(index, the object)`.
 Restore = Callable[["Restorer", int, Node, Any, str], Any]
 
 
@@ -66,10 +67,9 @@ class Restorer:
         self.writes: list[Callable[[], object]] = []
         self.last_writes: list[Callable[[], object]] = []
         self.is_early = False
-        self.tuning = self.in_protocol = (
-            0  # how many optimizers, and objects with a state_dict(), the path goes through
-        )
-        self.blanks: set[int] = set()
+        self.in_optimizer = 0  # how many optimizers and schedulers the path goes through
+        self.in_protocol = 0  # how many objects with a state_dict()
+        self.blanks: set[int] = set()  # the ids of objects made without their constructors
         self.cells: dict[int, types.CellType] = {}
         self.handles: list[tuple[Any, int]] = []
         self.hook_places: dict[int, tuple[Any, int]] = {}
@@ -179,11 +179,13 @@ class Restorer:
         return MISSING if is_anothers or live is None else live
 
     def settle(self, index: int, value: object) -> Any:
+        """Declare the object that the node stands for. Do so before resolving parts that may lead back to it."""
         self.pair(index, value)
         self._visited[index] = value
         return value
 
     def original(self, node: Node, live: object) -> TrackedObject | None:
+        """The live object's record, if the same code made it and the saved one."""
         tracked = self.registry.of(live)
         if tracked is None or self.strict:
             return tracked

@@ -99,7 +99,7 @@ def _stateful(variables: Mapping[str, object]) -> Iterator[tuple[str, Any]]:
         met.add(id(value))
         if (
             isinstance(value, torch.nn.Module)
-            or kinds.is_tunable(value)
+            or kinds.is_optimizer_or_scheduler(value)
             or (kind is Kind.PROTOCOL and "Progress" not in type(value).__name__)
         ) or (kind is Kind.TENSOR and value.requires_grad and value.is_leaf):
             yield path, value
@@ -110,7 +110,7 @@ def _stateful(variables: Mapping[str, object]) -> Iterator[tuple[str, Any]]:
             kind in (Kind.INSTANCE, Kind.PROTOCOL)
             and depth < 3
             and not isinstance(value, torch.nn.Module)
-            and not kinds.is_tunable(value)
+            and not kinds.is_optimizer_or_scheduler(value)
         ):
             pending += [(f"{path}.{name}", part, depth + 1) for name, part in members.parts(value, kind).items()]
 

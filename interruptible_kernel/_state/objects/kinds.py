@@ -103,7 +103,7 @@ def has_native_state(value: object) -> bool:
 
 
 def _is_loader_class(cls: type) -> bool:
-    """One with a state_dict() too: its position is brought back by drawing, as any other's."""
+    """Whether it is a DataLoader. Its state_dict(), if any, is not used: a resume draws up to its position."""
     return any(base.__name__ in ("DataLoader", "DataLoaderAdapter") for base in cls.__mro__)
 
 
@@ -125,7 +125,7 @@ def is_optimizer(value: object) -> bool:
     return issubclass(cls, torch.optim.Optimizer | torch.amp.GradScaler) or "Optim" in cls.__name__
 
 
-def is_tunable(value: object) -> bool:
+def is_optimizer_or_scheduler(value: object) -> bool:
     """Its settings are part of the state, so the checkpoint overrides an edit to them."""
     return issubclass(type(value), torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler)
 

@@ -18,7 +18,7 @@ from torch import nn
 
 from ..._owner import is_user_class, is_user_module
 from . import hooks, sharded, views
-from .kinds import BOUND_BUILTINS, Kind, is_loader, is_tunable, kind_of, slots_of, wraps_an_optimizer
+from .kinds import BOUND_BUILTINS, Kind, is_loader, is_optimizer_or_scheduler, kind_of, slots_of, wraps_an_optimizer
 from .user_code import functions_of, may_keep_state
 
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
@@ -234,4 +234,8 @@ def _without_machinery(found: dict[str, object]) -> dict[str, object]:
 
 
 def _belongs_to_torch(value: object) -> bool:
-    return kind_of(value) in (Kind.MODULE, Kind.WRAPPER, Kind.RANDOM) or is_tunable(value) or is_loader(value)
+    return (
+        kind_of(value) in (Kind.MODULE, Kind.WRAPPER, Kind.RANDOM)
+        or is_optimizer_or_scheduler(value)
+        or is_loader(value)
+    )
