@@ -15,7 +15,7 @@ import torch
 from .._state import fingerprint
 from .._state.checksum import checksum, is_on_disk
 from .._state.object_registry import TrackedObject, native_checksum
-from .._state.objects import kinds, members, native, randomness, sharded
+from .._state.objects import kinds, members, native, randomness, set_order, sharded
 from .._state.objects.kinds import Kind
 
 _ALWAYS_COPIED = 2**24  # bytes; a larger input is copied only if the cell can be seen to change it
@@ -92,7 +92,7 @@ def _restorer_of(value: Any) -> Callable[[], object] | None:
     if kind is Kind.RANDOM:
         return functools.partial(randomness.set_state, value, randomness.state_of(value))
     if isinstance(value, list | set | collections.deque):
-        return functools.partial(members.refill, value, list(value))
+        return functools.partial(members.refill, value, list(value), set_order.layout_of(value))
     if kind is Kind.MAPPING:
         return functools.partial(_refill_mapping, value, members.parts(value, kind))
     if kind is Kind.CODE:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType, ModuleType
 
-from .._owner import is_user_class, is_user_module
+from .._owner import is_traced_module
 from .functions import find_source, is_generator
 from .sites import Comprehension, Definition, Site, dotted, elements, last_name, names_read, walk_scope
 
@@ -188,9 +188,9 @@ class Reader:
 
     def _user_classes(self) -> Iterator[type]:
         for value in list(self._namespace.values()):
-            is_module = type(value) is ModuleType and is_user_module(value.__name__)
+            is_module = type(value) is ModuleType and is_traced_module(value.__name__)
             for member in list(vars(value).values()) if is_module else [value]:
-                if issubclass(type(member), type) and is_user_class(member):  # type: ignore[arg-type]
+                if issubclass(type(member), type) and is_traced_module(member.__module__):
                     yield member  # type: ignore[misc]
 
     def _callable(self, callee: object, instance: object = _UNKNOWN) -> Effects:
@@ -201,7 +201,7 @@ class Reader:
         if type(callee) is not FunctionType:
             is_class = issubclass(type(callee), type)
             kind = callee if is_class else type(callee)
-            if not is_user_class(kind):  # type: ignore[arg-type]
+            if not is_traced_module(kind.__module__):
                 return Effects()
             method = inspect.getattr_static(kind, "__init__" if is_class else "__call__", None)
             return self._callable(method, _UNKNOWN if is_class else callee) if method is not callee else Effects()

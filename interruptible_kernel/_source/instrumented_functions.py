@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
-from .._owner import is_user_class, is_user_file
+from .._owner import is_traced_module, is_user_file
 from .functions import find_source, is_generator
 from .rewrite import Hooks, Rewriter
 from .sites import Scope
@@ -43,7 +43,11 @@ class InstrumentedFunctions:
                 if instrumented is callee.func
                 else functools.partial(instrumented, *callee.args, **callee.keywords)
             )
-        if kind is not type and is_user_class(kind) and type(method := _static_call(kind)) is FunctionType:
+        if (
+            kind is not type
+            and is_traced_module(kind.__module__)
+            and type(method := _static_call(kind)) is FunctionType
+        ):
             instrumented = self._function(method) if is_user_file(method.__code__.co_filename) else method
             return callee if instrumented is method else MethodType(instrumented, callee)
         return callee

@@ -11,7 +11,7 @@ import torch
 
 from . import fingerprint
 from .graph import packing
-from .objects import kinds, members
+from .objects import kinds, members, set_order
 from .objects.kinds import SCALARS, Kind
 from .samples import is_bulk, is_mapped
 from .settings import NOT_A_SETTING, setting
@@ -64,7 +64,7 @@ class Leaf:
         elif is_alike and kind is Kind.TABLE and hasattr(value, "index"):
             value.__init__(saved)
         elif is_alike and isinstance(value, list | set | collections.deque):
-            members.refill(value, list(saved))
+            members.refill(value, list(saved), set_order.layout_of(saved))
         elif is_alike and isinstance(value, dict):
             value.clear()
             for key, item in saved.items():

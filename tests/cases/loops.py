@@ -407,3 +407,19 @@ for epoch in range(3):
         learn(model, opt, X[rows], Y[rows])
 # %%
 model, opt
+
+# %% batches drawn from sets, whose order follows from their history
+model = mlp()
+opt = torch.optim.Adam(model.parameters())
+unlabelled, labelled, hard = set(range(96)), set(), {7, 15, 23, 64, 39}
+unlabelled -= set(range(3, 90, 2))
+# %%
+for t in range(14):
+    picked = [*random.sample(list(unlabelled), 2), unlabelled.pop()]
+    unlabelled.difference_update(picked)
+    labelled.update(picked)
+    group = frozenset(labelled) if t % 5 == 0 else group
+    rows = [*list(labelled)[:4], *list(group)[:2], *list(hard)[:2]]
+    learn(model, opt, X[rows], Y[rows])
+# %%
+model, list(unlabelled), list(labelled), list(group)

@@ -307,3 +307,12 @@ def is_running(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def test_a_set_keeps_its_order_on_the_way_to_a_spawned_child_and_back(kernel, tmp_path):
+    (case,) = [case for case in read_cases("loops.py") if "from sets" in case.name]
+    result, _ = undisturbed(case, tmp_path / "plain")
+    kernel.must(PRELUDE + case.setup)
+    kernel.must(SPAWN)
+    kernel.must(f"%%train --isolate\n{case.cell}")
+    assert kernel.value(f"digest(({case.result.strip()}))") == result

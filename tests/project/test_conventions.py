@@ -49,7 +49,7 @@ def test_no_failure_is_ignored_without_the_log():
 
 def test_the_docs_list_every_module_that_patches():
     page = (HERE.parent / "docs/architecture.md").read_text("utf-8")
-    section = page.partition("## Patches")[2].partition("\n## ")[0]
+    section = page.partition("## Patches")[2].partition("These read private")[0]
     listed = set(re.findall(r"^\| `(\S+\.py)` \|", section, re.M))
     assert listed == {name for name, node in NODES if isinstance(node, ast.ImportFrom) and node.module == "_patches"}
 

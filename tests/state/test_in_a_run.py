@@ -1,6 +1,7 @@
 """Whatever a run can reach comes back, or is named; and what the user has edited in the set-up is named too."""
 
 import itertools
+import sys
 
 import pytest
 import torch
@@ -399,6 +400,21 @@ def test_the_users_own_module_is_state_whatever_its_name(tmp_path, monkeypatch):
         lab.train(loop(2, "seaborn.draw(pool)"), stop_at=stop_at, resume=True)
     assert lab["pool.at, seaborn.Pool.drawn, sys.modules.pop('seaborn') and 0"] == (12, 408, 0)
     assert "the code of `draw` has changed" in lab.said
+
+
+def test_a_package_installed_outside_site_packages_is_a_library_whose_loops_are_seen(tmp_path, monkeypatch):
+    (tmp_path / "elsewhere-1.dist-info").mkdir()
+    (tmp_path / "elsewhere-1.dist-info/RECORD").write_text("elsewhere.py,,\n")
+    (tmp_path / "elsewhere.py").write_text(
+        "import hashlib\ncalls = hashlib.md5()\ndef fit(step, model, opt, loader):\n    for x, y in loader:\n"
+        "        calls.update(b'.')\n        model(x).sum().backward()\n        opt.step()\n        step()\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    case = Case("", SETUP + "import elsewhere", "elsewhere.fit(tick, model, opt, loader)", "model")
+    expected, total = undisturbed(case, tmp_path / "plain")
+    lab, ticks = resumed(case, tmp_path / "stopped", (3,))
+    del sys.modules["elsewhere"]
+    assert (lab.verdict, lab.digest("model"), ticks, lab.ticks) == ("exact", expected, total, total - 3)
 
 
 EDITABLE = """

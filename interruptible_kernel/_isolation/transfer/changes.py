@@ -18,7 +18,7 @@ from ... import _log, _text
 from ..._owner import is_user_class, is_user_file, is_user_module
 from ..._state.checksum import checksum
 from ..._state.object_registry import native_checksum
-from ..._state.objects import kinds, members, randomness, sharded, user_code
+from ..._state.objects import kinds, members, randomness, set_order, sharded, user_code
 from ..._state.objects.kinds import SCALARS, Kind
 from ..._state.samples import is_bulk
 from ..._state.walk import Walk
@@ -130,8 +130,9 @@ def change(value: Any, before: Any, resent: Collection[int] = ()) -> object:
     new, old = now[0], before[0] if before and before[1] == now[1] else None
     if kind is Kind.SEQUENCE:
         if old is None or len(new) < len(old) or not all(map(is_same, old, new)):
-            return new, False
-        return (new[len(old) :], True) if len(new) > len(old) else None  # a rank's own items stay its own
+            return new, False, set_order.layout_of(value)
+        # Only what was added, so that a rank's own items stay its own.
+        return (new[len(old) :], True, set_order.layout_of(value)) if len(new) > len(old) else None
     if old is None or (kind is Kind.MAPPING and (len(new) < len(old) or not all(map(is_same, old, new)))):
         return new, None
     news = {key: part for key, part in new.items() if not is_same(old.get(key, _ABSENT), part)}
@@ -152,7 +153,7 @@ def apply(value: Any, changed: Any, is_missing: Any) -> None:
     elif kind is Kind.RANDOM:
         randomness.set_state(value, changed)
     elif kind is Kind.SEQUENCE:
-        members.refill(value, [*value, *changed[0]] if changed[1] else changed[0])
+        members.refill(value, [*value, *changed[0]] if changed[1] else changed[0], changed[2])
     else:
         _apply_by_key(value, kind, changed[0], changed[1], is_missing)
 

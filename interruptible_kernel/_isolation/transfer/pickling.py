@@ -19,7 +19,7 @@ import cloudpickle
 
 from ... import _log
 from ..._owner import is_our_file
-from ..._state.objects import kinds, randomness, sharded
+from ..._state.objects import kinds, randomness, set_order, sharded
 from ..._state.objects.kinds import SCALARS, Kind
 from .memory import Memories
 from .reducers import Reducers
@@ -98,11 +98,17 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._pickling, self._is_trial = pickling, is_trial
         self._own = {id(value): name for name, value in _each_process_has(pickling.namespace).items()}
         self._passed: dict[int, object] = {}
+        # Pickle loses a set's order, so that follows each value: the sets met in this one, and in earlier ones.
+        self._sets: dict[int, Any] = {}
+        self._arranged: dict[int, Any] = {}
 
     def add(self, parts: Mapping[str, Any]) -> None:
         for name, value in parts.items():
             self.pickled.names.append(name)
             self.dump(value)
+            sets, self._sets = self._sets, {}
+            self._arranged |= sets
+            self.dump([(one, list(one), set_order.layout_of(one)) for one in sets.values()])
 
     def finish(self) -> Pickled:
         self.pickled.data = self._file.getvalue()
@@ -126,6 +132,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return "left", type(value).__name__
         elif key in pickling.watched:
             pickling.met.add(key)
+        if type(value) in (set, frozenset) and key not in self._arranged:
+            self._sets[key] = value
         return None
 
     def reducer_override(self, value: Any) -> object:
@@ -189,7 +197,10 @@ def unpack(
     unpacker = Unpacker(io.BytesIO(pickled.data), buffers=pickled.buffers)
     for name in pickled.names:
         try:
-            yield name, unpacker.load()
+            value = unpacker.load()
+            for one, items, layout in unpacker.load():
+                set_order.arrange(one, items, layout)
+            yield name, value
         except Exception as error:
             raise pickle.UnpicklingError(f"`{name}` cannot be unpickled: {type(error).__name__}: {error}") from error
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import operator
 from collections.abc import Collection
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..graph.nodes import Node
 from ..graph.packing import tuple_class
 from ..graph.restorer import MISSING, Restorer
 from ..object_registry import TrackedObject
-from ..objects import autograd, kinds, members, values
+from ..objects import autograd, kinds, members, set_order, values
 from ..objects.kinds import SCALARS, Kind
 from ..rebuilding import can_be_rebuilt
 from .fields import kept_settings, note_changes, restore_extras, save_extras
@@ -34,6 +35,8 @@ def save_sequence(encoder: Encoder, node: Node, items: Any, tracked: TrackedObje
         node["first_length"] = tracked.length
     if hasattr(items, "_make"):
         node["names"] = items._fields
+    if layout := set_order.layout_of(items):
+        node["set_table"] = [*encoder.store_bytes(layout.slots), layout.hashes, layout.next_pop]
     save_extras(encoder, node, items)
     if packed := _packed(items) if len(items) >= _PACK_FROM else None:
         node["packed"], tensor = packed
@@ -84,15 +87,38 @@ def restore_sequence(restorer: Restorer, index: int, node: Node, live: Any, path
             restorer.resolve(item, present[place] if place < len(present) else MISSING, f"{path}[{place}]")
             for place, item in enumerate(node["items"])
         ]
+    layout = _set_layout(restorer, node)
     if not issubclass(cls, tuple | frozenset):
-        restorer.writes.append(lambda: members.refill(live, [item for item in items if item is not MISSING]))
-        return live
-    is_same = fits and len(items) == len(present) and all(a is b for a, b in zip(items, present, strict=True))
-    if not is_same and any(item is MISSING for item in items):
-        return live
-    live = live if is_same else tuple.__new__(cls, items) if hasattr(cls, "_make") else cls(items)
-    restore_extras(restorer, node, live, path)
+        restorer.writes.append(lambda: members.refill(live, [item for item in items if item is not MISSING], layout))
+    elif not (fits and _holds_already(live, items)):
+        if any(item is MISSING for item in items):
+            return live
+        if issubclass(cls, frozenset):
+            live = set_order.frozen(cls, items, layout)
+        else:
+            live = tuple.__new__(cls, items) if hasattr(cls, "_make") else cls(items)
+    if issubclass(cls, tuple | frozenset):
+        restore_extras(restorer, node, live, path)
+    if layout and not restorer.is_early:
+        restorer.last_writes.append(lambda: _check_order(restorer, live, items, layout, path))
     return live
+
+
+def _holds_already(live: tuple[object, ...] | frozenset[object], items: list[object]) -> bool:
+    is_plain = isinstance(live, frozenset) and set(map(type, items)) <= SCALARS
+    return len(items) == len(live) and all(map(operator.eq if is_plain else operator.is_, items, live))
+
+
+def _set_layout(restorer: Restorer, node: Node) -> set_order.Layout | None:
+    if "set_table" not in node:
+        return None
+    start, length, hashes, next_pop = node["set_table"]
+    return set_order.Layout(bytes(restorer.graph.blob[start : start + length]), hashes, next_pop)
+
+
+def _check_order(restorer: Restorer, live: Any, items: list[object], layout: set_order.Layout, path: str) -> None:
+    if set_order.applies(layout, items) and list(live) != items:
+        restorer.report.reasons.append(f"the set `{path}` gives its items in another order. Keep a list in its place")
 
 
 def _has_other_items(restorer: Restorer, index: int, node: Node, live: object, path: str) -> bool:

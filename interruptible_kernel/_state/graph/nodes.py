@@ -79,6 +79,7 @@ class Node(_WithClass, total=False):
     names: Sequence[str] | None
     factory: Saved
     extras: dict[str, Saved]
+    set_table: list[int]  # where its slots are in the bytes; then the rest of its `set_order.Layout`
     packed: str
     column: Column
     columns: list[Column]

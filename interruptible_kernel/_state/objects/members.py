@@ -17,8 +17,17 @@ import torch
 from torch import nn
 
 from ..._owner import is_user_class, is_user_module
-from . import hooks, sharded, views
-from .kinds import BOUND_BUILTINS, Kind, is_loader, is_optimizer_or_scheduler, kind_of, slots_of, wraps_an_optimizer
+from . import hooks, set_order, sharded, views
+from .kinds import (
+    BOUND_BUILTINS,
+    SCALARS,
+    Kind,
+    is_loader,
+    is_optimizer_or_scheduler,
+    kind_of,
+    slots_of,
+    wraps_an_optimizer,
+)
 from .user_code import functions_of, may_keep_state
 
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
@@ -160,10 +169,13 @@ def delete_attribute(owner: object, name: str) -> None:
                 del holder[name]
 
 
-def refill(live: Any, items: list[Any]) -> None:
+def refill(live: Any, items: list[Any], layout: set_order.Layout | None = None) -> None:
     base: Any = next(base for base in (list, set, collections.deque) if isinstance(live, base))
-    base.clear(live)
-    (set.update if base is set else base.extend)(live, items)
+    # Refilling would change the order of a set that is right as it is.
+    if not (base is set and set(map(type, items)) <= SCALARS and set.__eq__(live, set(items))):
+        base.clear(live)
+        (set.update if base is set else base.extend)(live, items)
+    set_order.arrange(live, items, layout)
 
 
 def _code_parts(value: object) -> dict[str, object]:
