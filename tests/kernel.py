@@ -25,6 +25,7 @@ def tick():
         file.write(b".")
     time.sleep(0.25 if os.path.exists("slow") else 0.005)
     while os.path.exists("gate"):
+        open("held", "w").close()
         time.sleep(0.005)
 def until_recorded(text):
     # Until the crash record shows the line that holds this text.
@@ -206,8 +207,10 @@ class Kernel:
 
     @contextlib.contextmanager
     def step_held_open(self):
+        (self.folder / "held").unlink(missing_ok=True)
         (self.folder / "gate").touch()
         try:
+            self.until((self.folder / "held").exists, "a step to reach the gate")
             yield
         finally:
             (self.folder / "gate").unlink()

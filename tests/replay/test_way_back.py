@@ -40,7 +40,7 @@ GOES_ON = {
         "",
         H5,
         filling(
-            "with h5py.File('out.h5', 'w') as f:\n    f.create_dataset('rows', (96, 3))",
+            "with h5py.File('out.h5', 'w') as f:\n    f.create_dataset('rows', (96, 3), 'f4')",
             "with h5py.File('out.h5', 'a') as f: f['rows'][i * 8 : i * 8 + 8] = model(X[:8]).numpy()",
         ),
         "h5py.File('out.h5')['rows'][:]",
@@ -106,7 +106,7 @@ def test_a_memory_map_too_large_to_save_goes_on_too(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "cell",
     [
-        "with h5py.File('out', 'w') as f:\n    out = f.create_dataset('rows', (96, 3))\n    for i in range(12):\n"
+        "with h5py.File('out', 'w') as f:\n    out = f.create_dataset('rows', (96, 3), 'f4')\n    for i in range(12):\n"
         "        out[i] = i; tick()",
         "with pq.ParquetWriter('out', pa.schema({'i': pa.int64()})) as writer:\n    for i in range(12):\n"
         "        writer.write_table(pa.table({'i': [i]})); tick()",
