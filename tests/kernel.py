@@ -78,6 +78,13 @@ def without_ports():
         yield ["--KernelManager.transport=ipc", f"--KernelManager.ip={folder}/kernel"]
 
 
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def kill_family(pid):
     with contextlib.suppress(psutil.Error):
         for child in psutil.Process(pid).children(recursive=True):

@@ -2,14 +2,13 @@
 
 Both signals go to the whole process group, and the last step still needs its batch. A new worker inherits the training
 thread's signal mask. One that was started before the run has to change its own handler, so that change travels inside
-its next message. A spawned worker of that kind is unprotected until the message is sent.
+its next message. Until that is sent, `_control/process_group.py` protects a forked worker, and nothing a spawned one.
 """
 
 from __future__ import annotations
 
 import contextlib
 import operator
-import os
 import signal
 from collections.abc import Iterator
 from typing import Any
@@ -53,11 +52,8 @@ def ignore_sigint(iterator: Any, *, is_idle: bool) -> None:
         return
     iterator._ignores_sigint = True
     if not is_idle:
-        for queue, worker in zip(queues, loaders.workers_of(iterator), strict=True):
+        for queue in queues:
             _wrap_next_message(queue)
-            with _log.ignoring((OSError, AttributeError), "moving a worker to a group of its own"):
-                assert worker.pid
-                os.setpgid(worker.pid, worker.pid)  # covers a forked worker until that message is sent
         return
     for queue in queues:
         queue.put(_WithSigintIgnored(resume(getattr(iterator, "_shared_seed", None))))

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .._checkpoint.saver import acquire
+from .._control import process_group
 from .._control.advice import last_checkpoint
 from .._control.cell import Cell, Host
 from .._control.control import Control
@@ -159,12 +160,13 @@ class IsolatedRun:
         control = self.control
         options: Options | None = control.options
         try:
-            while options:
-                outcome = self._try(options)
-                options = None if outcome else self._retries.next_options()
-                if options:
-                    self._updates.clear()
-                    self._inputs = self._sync.export_inputs(self._method, self._environment.provided())
+            with process_group.children_moved_out():
+                while options:
+                    outcome = self._try(options)
+                    options = None if outcome else self._retries.next_options()
+                    if options:
+                        self._updates.clear()
+                        self._inputs = self._sync.export_inputs(self._method, self._environment.provided())
             state, summary = self._conclude(outcome)
         except Exception as error:  # the run must not stay "running" for ever
             control.fail_with(error)

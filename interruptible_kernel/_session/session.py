@@ -17,7 +17,7 @@ from typing import Protocol
 from .. import _log, _text
 from .._checkpoint.saver import Saver
 from .._checkpoint.setup_draws import SetUpDraws
-from .._control import runs, threads
+from .._control import process_group, runs, threads
 from .._control.cell import Cell, Host
 from .._control.control import Control
 from .._control.options import Options
@@ -175,7 +175,7 @@ class Session:
     def _supervise(self) -> None:
         control, state, summary = self.control, State.failed, ""
         try:
-            with self._host.in_training_thread():
+            with process_group.children_moved_out(), self._host.in_training_thread():
                 state, summary = self._conclude(self._outcome())
             self._release(state)
         except Exception as error:  # a fault of ours must not leave the run "running" for ever, with its folder locked

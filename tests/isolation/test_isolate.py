@@ -7,7 +7,7 @@ import signal
 
 import psutil
 import pytest
-from kernel import SETUP, Kernel, loop, wait_until
+from kernel import SETUP, Kernel, is_running, loop, wait_until
 from lab import PRELUDE, Case, read_cases, undisturbed
 
 import interruptible_kernel as ik
@@ -300,13 +300,6 @@ def test_a_dead_kernel_leaves_a_checkpoint_and_no_orphan(tmp_path, flags):
         wait_until(lambda: not any(map(is_running, family)), "the children to end")
         (path,) = tmp_path.rglob("step-*.pt")
         assert ik.load(path)["step"] * (2 if "nproc" in flags else 1) == kernel.ticks
-
-
-def is_running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_a_set_keeps_its_order_on_the_way_to_a_spawned_child_and_back(kernel, tmp_path):

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from kernel import SETUP, Kernel, loop, wait_until
+from kernel import SETUP, Kernel, is_running, loop, wait_until
 
 pytestmark = [pytest.mark.kernel, pytest.mark.oldest]
 
@@ -130,7 +130,9 @@ def test_force_gives_up_on_a_step_and_saves_none_of_it(kernel):
 
 
 def new_children(kernel):
-    return [child for child in psutil.Process(kernel.pid).children() if child.pid not in kernel.older_children]
+    """Not the shell that leads the process group in which forked children spend a run."""
+    children = psutil.Process(kernel.pid).children()
+    return [child for child in children if child.pid not in kernel.older_children and child.name() != "sh"]
 
 
 def is_safe_from_sigint(process):
@@ -157,6 +159,60 @@ if "persistent" in {started!r}: del batches
     assert "Paused" in cell.wait().text
     kernel.interrupt()
     assert "Finished" in kernel.must("%train resume")
+
+
+SERVER = """
+import multiprocessing
+forking = multiprocessing.get_context("fork")
+def serve(pipe):
+    while True:
+        pipe.send(2 * pipe.recv())
+near, far = forking.Pipe()
+server = forking.Process(target=serve, args=(far,), daemon=True)
+server.start()
+far.close()
+def ask(number):
+    near.send(number)
+    return near.recv()
+ask(0)
+"""
+POOL = """
+import concurrent.futures, multiprocessing, operator
+pool = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+def ask(number):
+    return pool.submit(operator.mul, 2, number).result()
+ask(0)
+"""
+
+
+@pytest.mark.parametrize(
+    ("set_up", "flags"), [(SERVER, ""), (POOL, ""), (SERVER, "--isolate")], ids=["pipe", "pool", "isolated"]
+)
+def test_processes_that_the_set_up_forked_survive_interrupts(kernel, set_up, flags):
+    kernel.must(set_up)
+    (child,) = new_children(kernel)
+    cell = kernel.start(f"%%train {flags}\n" + loop(extra="assert ask(epoch) == 2 * epoch"))
+    kernel.until_ticks()
+    kernel.interrupt()
+    assert "Paused" in cell.wait().text
+    kernel.interrupt()
+    kernel.must("%train resume --background")
+    kernel.until_ticks()
+    assert "Stopped" in kernel.must("%train stop")
+    assert kernel.value("ask(21)") == 42
+    assert os.getpgid(child.pid) == kernel.pid
+    child.kill()
+
+
+def test_processes_that_the_set_up_forked_end_with_a_kernel_that_is_killed(tmp_path):
+    with Kernel(tmp_path) as kernel:
+        kernel.must(POOL)
+        kernel.must("%%train --background\n" + loop(extra="ask(epoch)"))
+        kernel.until_ticks()
+        children = psutil.Process(kernel.pid).children()
+        assert any(os.getpgid(child.pid) != kernel.pid for child in children)
+        os.killpg(kernel.pid, signal.SIGKILL)
+        wait_until(lambda: not any(map(is_running, children)), "the kernel's children to end")
 
 
 @pytest.mark.parametrize("how", ["SIGTERM", "shutdown request", "restart"])
