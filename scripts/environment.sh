@@ -11,3 +11,5 @@ prepare() {
   "$folder/bin/python" -m pip install --quiet --disable-pip-version-check "$@" 2> >(grep -v '^WARNING: Location' >&2)
   echo "$stamp" > "$folder/.prepared"
 }
+
+prepare_newest() { prepare .venv -c scripts/newest.txt -e '.[demo,test,dev]'; }
