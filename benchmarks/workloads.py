@@ -104,7 +104,7 @@ def make_large_state():
 def drop_large_state():
     for name in ("large", "large_opt"):
         del globals()[name]
-    os.bench.clear()
+    os.bench = {"ends": []}
 
 
 os.bench = {"ends": []}  # out of a checkpoint's reach
