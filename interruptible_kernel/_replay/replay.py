@@ -19,18 +19,18 @@ import torch
 
 from .. import _text
 from .._checkpoint.reading import SavedState
-from .._checkpoint.schema import FrameRecord, LoopRecord, Record
+from .._checkpoint.schema import LoopRecord, Record
 from .._errors import ResumeRefused
 from .._source.sites import Scope, Site
 from .._state.graph.report import ResumeReport
 from .._state.objects import kinds
-from .._state.settings import Setting, same
 from .._text import clip
 from .._tracing import written_files
 from .._tracing.baseline import Baseline
-from .._tracing.frames import Call, Entry, Frame, Loop, Role, value_at
+from .._tracing.frames import Call, Entry, Frame, Loop, Role
 from .._tracing.protocols import SavedFit, Unwind
 from .._tracing.trace import Trace
+from .edit_tracker import EditTracker
 from .file_guard import FileGuard
 from .replay_plan import PlannedStatement, ReplayPlan
 from .replay_state import SAME_DATA, ReplayState
@@ -84,7 +84,7 @@ class Replay:
         self._trace, self._journal, self._registry, self._baseline = trace, trace.journal, trace.registry, baseline
         self._guard, self._files = SideEffectGuard(), FileGuard(self.record.began, self.record.step)
         self._forgiven = ""  # the first error of a statement that builds something
-        self._tainted: set[tuple[Frame, str]] = set()  # variables that an edit has reached
+        self._edits = EditTracker(trace.registry, self._set_up.edited)
         self._inside: Loop | None = None
         self._has_item = False
         self._is_earlier_call = self._has_skipped_structure = False
@@ -96,8 +96,8 @@ class Replay:
             raise ResumeRefused(f"This run cannot be re-entered: {record.obstacles[0]}.")
         self._plan(cell, 0)
         self._set_up.check_set_up()
-        self._set_up.find_edits(cell, self._baseline, history, _lengths(self._records))
-        self._tainted = {(cell, name) for name in cell.edits}
+        self._set_up.find_edits(cell, self._baseline, history)
+        self._edits.note_set_up(cell)
         self._journal.serials = itertools.count(record.serial)
         restored = self._set_up.restore_fixtures(cell)
         self._guard.install(self._registry.namespace)
@@ -195,8 +195,7 @@ class Replay:
         frame.work = record.work
         self._journal.enter(frame, record.serial)
         if (caller.entry and caller.entry.editable) or record.signature != frame.scope.signature:
-            self._tainted |= {(frame, name) for name in frame.variables().keys() - frame.arguments.keys()}
-            self._note_edits(frame, record.arguments, frame.arguments)
+            self._edits.note_call(frame, record.arguments)
         if record.signature != frame.scope.signature:
             self.report.edits.append(f"the parameters of `{frame.scope.name}` are now `{clip(frame.scope.signature)}`")
 
@@ -295,7 +294,7 @@ class Replay:
             self._journal.look(frame, entry, site.all_reads)
         inner = frame.scope.sites[site.index : site.last + 1] if entry.whole else [site]
         is_changed = self._set_up.has_other_ranks or any(part in plan.alignment.changed for part in inner)
-        entry.editable = is_changed or self._reads_an_edit(frame, entry)
+        entry.editable = is_changed or self._edits.reaches(frame, entry)
         return True
 
     def _carry_over(self, frame: Frame, line: PlannedStatement) -> None:
@@ -329,31 +328,13 @@ class Replay:
         self._has_skipped_structure |= is_done
         return is_done
 
-    def _reads_an_edit(self, frame: Frame, entry: Entry) -> bool:
-        cell, variables = frame.stack()[0], frame.visible()
-        if any((frame if frame.owns(name) else cell, name) in self._tainted for name in entry.seen):
-            return True
-        reachable = (
-            self._registry.reachable({name: variables[name] for name in entry.seen}) if self._set_up.edited else ()
-        )
-        return any(id(value) in self._set_up.edited for value, _, _, _ in reachable)
-
     def _end_entry(self, frame: Frame) -> None:
         entry, line = frame.entry, self.plans[frame].current if frame.is_replayed else None
         if entry is None:
             return
         self._journal.end(frame)
         if entry.editable:
-            self._tainted |= {(frame, name) for name in entry.bound.keys() - entry.results.keys()}
-            self._note_edits(frame, line.record.results if line else None, entry.results)
-
-    def _note_edits(self, frame: Frame, before: dict[str, Setting] | None, now: dict[str, Setting]) -> None:
-        variables = frame.visible()
-        for name, value in now.items():
-            if before is None or name not in before or not same(before[name], value):
-                self._tainted.add((frame, name))
-            if before and name in before and not same(before[name], value):
-                frame.edits[name] = before[name], value_at(name, variables)
+            self._edits.note_statement(frame, entry, line.record.results if line else None)
 
     def _set_pending(self, frame: Frame, serial: str) -> None:
         later = self._records[len(frame.stack()) :]
@@ -418,16 +399,3 @@ class Replay:
                 action()
         except ResumeRefused as error:
             self.refuse(str(error))
-
-
-def _lengths(frames: list[FrameRecord]) -> frozenset[str]:
-    """The names that may decide how long the loops go on: those in their headers, and in the calls that lead there."""
-    texts = []
-    for frame in frames:
-        outline = frame.outline
-        texts += [outline[loop.site][1] for loop in frame.loops]
-        texts += [row[1] for row, after in itertools.pairwise(outline) if after[0] == "Break"]
-        texts += [outline[frame.entries[-1].site][1]] if frame is not frames[-1] else []
-    return frozenset(
-        word for text in texts for word in "".join(c if c.isalnum() or c == "_" else " " for c in text).split()
-    )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from .._checkpoint.reading import SavedState
-from .._checkpoint.schema import RANKS, machine
+from .._checkpoint.schema import RANKS, FrameRecord, machine
 from .._source.assignments import is_computed
 from .._state.checksum import checksum
 from .._state.graph.decoder import Decoder
@@ -58,9 +59,9 @@ class SetUpCheck:
                     f"the {name} was {before} and is now {now}. For an exact resume, change it back"
                 )
 
-    def find_edits(self, cell: Frame, baseline: Baseline, history: Sequence[str], lengths: frozenset[str]) -> None:
+    def find_edits(self, cell: Frame, baseline: Baseline, history: Sequence[str]) -> None:
         """Sort the set-up's settings that differ into the user's edits, which stay, and the rest."""
-        saved = self.saved_state.record.initial
+        saved, lengths = self.saved_state.record.initial, _lengths(self.saved_state.record.frames)
         for name in sorted(saved.keys() & baseline.initial.keys() - self._registry.excluded):
             before, now = saved[name], baseline.initial[name]
             if same(before, now):
@@ -129,3 +130,16 @@ def _is_setting_of_an_object(tracked: TrackedObject) -> bool:
 def _plain(value: object) -> object:
     """As the decoder would give it."""
     return list(value) if isinstance(value, list) else value
+
+
+def _lengths(frames: list[FrameRecord]) -> frozenset[str]:
+    """The names that may decide how long the loops go on: those in their headers, and in the calls that lead there."""
+    texts = []
+    for frame in frames:
+        outline = frame.outline
+        texts += [outline[loop.site][1] for loop in frame.loops]
+        texts += [row[1] for row, after in itertools.pairwise(outline) if after[0] == "Break"]
+        texts += [outline[frame.entries[-1].site][1]] if frame is not frames[-1] else []
+    return frozenset(
+        word for text in texts for word in "".join(c if c.isalnum() or c == "_" else " " for c in text).split()
+    )
