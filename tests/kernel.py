@@ -153,7 +153,7 @@ class Kernel:
         self.manager.start_kernel(cwd=str(self.folder), env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         self.pid = self.manager.provisioner.pid
         self.client = self.manager.client()
-        self.client.start_channels()
+        self.client.start_channels(hb=False)  # the manager watches the process, and an old heartbeat can hang on exit
         self.client.wait_for_ready(120)
 
     def __enter__(self):
