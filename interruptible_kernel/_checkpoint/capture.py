@@ -12,7 +12,6 @@ from collections.abc import Mapping
 
 import msgspec
 
-from .._data.iterator_tracking import TrackedIterator
 from .._source.edits import outline
 from .._state import fingerprint
 from .._state.graph import state_dicts
@@ -26,7 +25,7 @@ from .._tracing.frames import Frame
 from .._tracing.live_variables import scratch_variables
 from .._tracing.trace import Trace
 from . import logs
-from .position import PositionRecorder
+from .position import Earlier, PositionRecorder
 from .schema import FrameRecord, Record, RunRecord
 from .snapshot import Shard, Snapshot
 
@@ -42,12 +41,12 @@ class Capture:
         baseline: Baseline,
         run: RunRecord,
         *,
-        undrawn: TrackedIterator | None = None,
+        earlier: Earlier | None = None,
         defers: bool = False,
     ) -> None:
         """With `defers`, large inputs are not read now: the saver has to check the snapshot's `unproven`."""
         self._trace, self._registry, self._baseline, self._run = trace, trace.registry, baseline, run
-        self._position = PositionRecorder(trace, undrawn)
+        self._position = PositionRecorder(trace, earlier or Earlier())
         self._encoder = self._position.encoder
         self._encoder.defers = defers
         self._unmatched = set(trace.registry.excluded) - baseline.names
@@ -57,6 +56,10 @@ class Capture:
         frames = self._frames_variables(self._trace.frame.stack())
         self._position.add_to(frames, repeat_pass=repeat_pass)
         return self._snapshot(self._record(frames))
+
+    def of_variables(self) -> Snapshot:
+        """Of all open frames, with no way back to them."""
+        return self._snapshot(self._record(self._frames_variables(self._trace.frame.stack())))
 
     def of_end(self) -> Snapshot:
         return self._snapshot(self._record(self._frames_variables(self._trace.frame.stack()[:1])))

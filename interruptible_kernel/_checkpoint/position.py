@@ -6,6 +6,7 @@ import ast
 import threading
 import weakref
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from .. import _text
@@ -25,14 +26,23 @@ from .._tracing.written_files import ADVICE, open_for_writing
 from .schema import EntryRecord, FrameRecord, LoopRecord, SeenRecord, WorkersRecord
 
 
+@dataclass(frozen=True)
+class Earlier:
+    """What a checkpoint takes as not having happened yet, because of an error."""
+
+    undrawn: TrackedIterator | None = None  # its latest draw has failed, and a resume is to make it again
+    draws: Mapping[TrackedIterator, int] | None = None  # where the named iterators were
+    workers: States | None = None  # the passes that persistent workers had begun
+
+
 class PositionRecorder:
     """For one checkpoint. It makes the encoder, which asks it how far each iterator has got."""
 
-    def __init__(self, trace: Trace, undrawn: TrackedIterator | None) -> None:
-        """The latest draw of `undrawn` has failed, and a resume is to make it again."""
+    def __init__(self, trace: Trace, earlier: Earlier) -> None:
         self.encoder = new_encoder(trace.registry, weakref.proxy(self))  # no cycle, as in the encoder
         self.obstacles: list[str] = []
-        self._trace, self._registry, self._undrawn = trace, trace.registry, undrawn
+        self._trace, self._registry, self._undrawn = trace, trace.registry, earlier.undrawn
+        self._earlier = earlier
 
     def add_to(self, records: list[FrameRecord], *, repeat_pass: bool) -> None:
         frames = self._trace.frame.stack()
@@ -46,13 +56,21 @@ class PositionRecorder:
         self._check_the_way_back(frames, records)
 
     def random_state(self) -> SavedStates:
-        return self._states(self._trace.rng.capture() | (self._undrawn.before_failure if self._undrawn else {}))
+        rng, workers = self._trace.rng, self._earlier.workers
+        states = rng.capture() | (self._undrawn.before_failure if self._undrawn else {})
+        if workers is not None:
+            later = rng.worker_passes()
+            states = {name: state for name, state in states.items() if name not in later} | workers
+        return self._states(states)
 
     def saved_position(self, iterator: object) -> SavedPosition | None:
         draws = self._trace.iterators.find(iterator)
         if draws is None:
             return None
-        saved = self._position(draws, draws.count)
+        counts = self._earlier.draws
+        saved = self._position(draws, draws.count if counts is None else counts.get(draws, 0))
+        if saved["lossy"] and saved["count"] != draws.count:
+            self.encoder.problem(iterator, "cannot be put back to before the items that the failed step drew")
         saved["lossy"] &= draws is not self._undrawn
         if draws.source is not None:
             saved["source"], saved["opened"] = self.encoder.encode(draws.source), self._states(draws.opened)
@@ -147,6 +165,7 @@ class PositionRecorder:
             work=loop.work,
             pass_work=loop.pass_work,
             first_call=loop.first_call,
+            has_trained=self._trace.backwards != loop.pass_backwards,
             draws=position,
             kept=self.encoder.variable(f"the comprehension on line {loop.site.line}", kept),
         )

@@ -96,6 +96,7 @@ class Checkpoint:
             "format": self.contents["format"],
             "step": self.step,
             "finished": self.is_finished,
+            "half_step": self.saved_state.record.half_step,
             "objects": objects,
             "variables": {name: value for name, value in variables.items() if name not in objects},
         }

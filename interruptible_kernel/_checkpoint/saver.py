@@ -28,6 +28,7 @@ from .._store.attempts import METRICS, Attempt, RunFolder, size_of
 from .._store.file import Contents
 from .._store.staging import Staging
 from .commit import Commit
+from .half_step import HalfStep
 from .notices import CheckpointNotices
 from .setup_draws import SetUpDraws
 from .snapshot import Snapshot
@@ -100,9 +101,7 @@ class Saver:
         self.wait()
         self._notices.describe(snapshot)
         self.schedule.is_owed, tensors = False, snapshot.copied_parts()
-        more = (more or {}) | (
-            {"set_up": self.draws.embedded} if self.draws and self.draws.embedded and self.attempt else {}
-        )
+        more = (more or {}) | self._set_up()
         if not (
             in_background and self.has_room_for(sum(tensor.numel() * tensor.itemsize for tensor in snapshot.tensors))
         ):
@@ -119,6 +118,10 @@ class Saver:
         self.staging.expect(snapshot.originals)
         snapshot.originals, self._has_waited = [], False
         self._start(write)
+
+    def put_off(self, snapshot: Snapshot) -> HalfStep:
+        folder = self.attempt.folder if self.attempt and self.attempt.entries else self.folder.path
+        return HalfStep(snapshot, self._set_up(), folder)
 
     def fail(self, error: Exception) -> None:
         """In place of `save`, for a state that could not be captured."""
@@ -154,6 +157,9 @@ class Saver:
         self.folder.release()
         self.staging.release()
 
+    def _set_up(self) -> Contents:
+        return {"set_up": self.draws.embedded} if self.draws and self.draws.embedded and self.attempt else {}
+
     def _write(self, snapshot: Snapshot, tensors: Callable[[], Contents], more: Contents) -> None:
         control, attempt = self._control, self.attempt
         if not self._prove(snapshot):
@@ -163,7 +169,7 @@ class Saver:
             self.folder.hold()
             path = Commit(self._ranks, attempt, more).run(lambda: dataclasses.replace(snapshot, **tensors()))
             control.checkpoint = Written(path, snapshot.step, size_of(path) if attempt else 0, time.time())
-            control.save_error = None
+            control.save_error, control.obstacle = None, next(iter(snapshot.record.obstacles), "")
             self._metrics.mend()
             self._metrics.mark_saved(snapshot.step)
         except Exception as error:

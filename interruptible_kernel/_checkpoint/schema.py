@@ -68,6 +68,7 @@ class LoopRecord(Struct, kw_only=True):
     draws: SavedPosition | None
     kept: Saved
     iterator: Saved = None  # only if drawing again cannot bring it back
+    has_trained: bool = False  # the open pass has called backward()
 
 
 class FrameRecord(Struct):
@@ -130,6 +131,8 @@ class Record(RunRecord, kw_only=True):
     python: str = ""
     replicas: dict[str, DdpRecord] = msgspec.field(default_factory=dict)
     breaking_at: int | None = msgspec.field(name="break", default=None)
+    statement: int | None = None  # after an error: the innermost frame's first statement that has yet to run
+    half_step: bool = False
     finished: bool = False
     lacked_memory: bool = False
 
@@ -165,6 +168,8 @@ def check_references(record: Record, tensors: int) -> None:
         sites = [entry.site for entry in frame.entries] + [loop.site for loop in frame.loops]
         if not all(0 <= site < len(frame.outline) for site in sites):
             raise Malformed("a frame refers to a statement that it does not have")
+    if not 0 <= (record.statement or 0) <= len(record.frames[-1].outline):
+        raise Malformed("it goes on from a statement that it does not have")
     for node in record.nodes:
         if node.get("kind") not in REQUIRED:
             raise Malformed("a node has no known `kind`")

@@ -21,10 +21,23 @@ def how_to_continue(options: Options) -> str:
     return f"Continue with {here}`{resume_line(options)}`."
 
 
+def while_a_cell_waits(paused: str) -> str:
+    """A pause's summary, for when a verb would queue behind the cell for ever."""
+    what = paused.partition("\n")[0]
+    return f"{what}\nPress Resume to go on. To run other cells, interrupt this one first, which leaves the run paused."
+
+
 def after_a_fix(options: Options) -> str:
     if options.command:
         return f"After a fix, continue with `{options.command}`."
     return f"After a fix, continue with `%train resume`, or with `{resume_line(options)}` if you edit this cell."
+
+
+def restart_line(options: Options) -> str:
+    """For a run that has no checkpoint. Its objects are as it left them, unless it ran in another process."""
+    if options.command or options.is_isolated:
+        return "After a fix, run it again."
+    return "After a fix, run the cells that make the model and optimizer again, and then this one."
 
 
 def last_checkpoint(saved: Written | None) -> str:

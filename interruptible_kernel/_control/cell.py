@@ -17,6 +17,7 @@ class Cell:
     filename: str
     flags: int = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     shows_value: bool = True
+    redefined: frozenset[str] = frozenset()  # its functions that a later cell has replaced
 
 
 class Host(Protocol):

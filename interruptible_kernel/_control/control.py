@@ -35,10 +35,17 @@ class StepCounter(Protocol):
     def steps(self) -> int: ...
 
 
-class ThreadSettings(Protocol):
+class SettingsAfter(Protocol):
     """Settings that a run has made in its thread, and that the waiting cell takes over."""
 
     def apply(self) -> None: ...
+
+
+class Unsaved(Protocol):
+    """What a failed run had in memory."""
+
+    def write(self, folder: Path | None) -> tuple[Path, str]:
+        """Return the file, and what to tell the user."""
 
 
 class Control:
@@ -57,6 +64,8 @@ class Control:
         self.activity = "starting"
         self.summary = ""  # what happened at the latest transition, and what to type next
         self.checkpoint: Written | None = None
+        self.obstacle = ""  # why the newest checkpoint cannot be resumed
+        self.half_step: Unsaved | None = None
         self.save_error: TrainingError | None = None
         self.move_to: Path | None = None
         self.error: BaseException | None = None
@@ -64,7 +73,7 @@ class Control:
         self.value: object = None
         self.transitions = 0
         self.previous_run: object = None  # for a resume in this process
-        self.settings_after: ThreadSettings | None = None
+        self.settings_after: SettingsAfter | None = None
         self.warnings: list[str] = []
         self.reasons: tuple[str, ...] | None = None  # why it is approximate; None if it has never been resumed
         self.latest = Status(options.name)
@@ -87,6 +96,12 @@ class Control:
             )
         is_own = self.checkpoint and self.checkpoint.path != self.options.source
         return None if is_own else self.options.source
+
+    def take_over_settings(self) -> None:
+        """In the main thread, once the run has ended."""
+        settings, self.settings_after = self.settings_after, None
+        if settings:
+            settings.apply()
 
     def take_value(self) -> object:
         value, self.value = self.value, None

@@ -96,7 +96,9 @@ class Run:
             self._restart()
 
     def save(self) -> Path | None:
-        """Checkpoint at the end of this step, and return the file."""
+        """Checkpoint at the end of this step, and return the file. After a failure in a step, save half of it."""
+        if half_step := self._control.half_step:
+            return half_step.write(None)[0]
         self._save(None)
         return self.checkpoint
 

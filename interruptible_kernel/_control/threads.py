@@ -1,39 +1,19 @@
-"""What a thread needs to behave like the main one, and the little that can be done to it from outside."""
+"""The little that can be done to a thread from outside, and to the errors that come out of it."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import signal
 import threading
 import types
-from collections.abc import Iterator
 
 from .._owner import is_our_file
-from .._patches import Handler, replace_attribute
 
 
 def block_sigint() -> None:
     """Loader workers inherit this thread's signal mask, whether forked or spawned."""
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-
-
-@contextlib.contextmanager
-def allowing_signal_handlers() -> Iterator[None]:
-    """Only the main thread may install one. The run has its own handlers, so the call is accepted and dropped."""
-    install, training = signal.signal, threading.current_thread()
-
-    def maybe_install(number: int, handler: Handler) -> Handler:
-        is_forked = threading.main_thread() is training
-        return (
-            signal.getsignal(number)
-            if threading.current_thread() is training and not is_forked
-            else install(number, handler)
-        )
-
-    with replace_attribute(signal, "signal", maybe_install):
-        yield
 
 
 def raise_in(thread: threading.Thread, error: type[BaseException]) -> None:

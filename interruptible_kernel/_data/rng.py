@@ -49,10 +49,11 @@ class RandomState:
         return self._probes
 
     def capture(self) -> States:
-        states = self._generator_states()
-        for origin, loader in self.persistent_loaders().items():
-            states[_WORKERS + origin] = b"%d" % len(self.loaders.passes[loader])
-        return states
+        return self._generator_states() | self.worker_passes()
+
+    def worker_passes(self) -> States:
+        loaders = self.persistent_loaders().items()
+        return {_WORKERS + origin: b"%d" % len(self.loaders.passes[loader]) for origin, loader in loaders}
 
     def restore(self, states: States) -> None:
         for name, count in states.items():

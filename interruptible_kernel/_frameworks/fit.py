@@ -67,6 +67,8 @@ class Fit:
         if trace.replay and trace.replay.has_result(frame.caller, frame.scope):
             return self._calls.recorded()
         trace.promote_open_loops()
+        if trace.watcher:
+            trace.watcher.release()
         self._calls.push(frame)
         try:
             if trace.replay:
@@ -76,6 +78,10 @@ class Fit:
             if self._epochs.passes and not self.is_resuming:
                 trace.listener.fit_ends(frame, self._epochs)
             return frame.value
+        except Exception as error:
+            if trace.step and not trace.replay:
+                trace.listener.error_leaves(frame, trace.step, error)
+            raise
         finally:
             frame.loops.clear()
             trace.step = trace.step_frame = None

@@ -9,13 +9,13 @@ import socket
 import tempfile
 import threading
 import traceback
+from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.connection import Connection
 
 import psutil
 
-from .._control.threads import allowing_signal_handlers
-from .._patches import replace_attribute, replace_handler
+from .._patches import Handler, replace_attribute, replace_handler
 from . import child
 from .job import Job
 from .link import ChildEnd
@@ -42,6 +42,12 @@ def _pass_on(number: int, frame: object) -> None:
         rank.terminate()
 
 
+def _ignored_here(install: Callable[[int, Handler], Handler]) -> Callable[[int, Handler], Handler]:
+    """Some versions of the agent try to install theirs all the same. In a forked rank the call has to work."""
+    process = os.getpid()
+    return lambda number, handler: signal.getsignal(number) if os.getpid() == process else install(number, handler)
+
+
 def _run_agent(job: Job, connections: list[Connection], exit_codes: dict[int, int]) -> None:
     interface = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "")
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if interface else ():
@@ -62,7 +68,7 @@ def _run_agent(job: Job, connections: list[Connection], exit_codes: dict[int, in
     store = TCPStore(
         _LOOPBACK, port, None, True, timedelta(minutes=5), False, multi_tenant=True, master_listen_fd=listening.detach()
     )
-    with tempfile.TemporaryDirectory() as logs, allowing_signal_handlers():
+    with tempfile.TemporaryDirectory() as logs, replace_attribute(signal, "signal", _ignored_here(signal.signal)):
         config = LaunchConfig(
             min_nodes=1,
             max_nodes=1,

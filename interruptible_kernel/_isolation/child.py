@@ -14,6 +14,7 @@ import psutil
 
 from .. import _log
 from .._patches import replace_handler
+from .._threading import main_thread
 from .job import Job
 from .link import ChildEnd
 from .relay import Relay
@@ -56,6 +57,7 @@ def train(job: Job, connections: list[Connection], rank: int) -> None:
     relay = Relay(job, ChildEnd(own))
     replace_handler(signal.SIGINT, _do_nothing)
     replace_handler(signal.SIGTERM, lambda number, frame: relay.leave())
+    main_thread.listen()
     # A new thread, because OpenMP hangs in a forked one that has used it before.
     serving = threading.Thread(target=relay.serve, name="train-relay", daemon=True)
     serving.start()

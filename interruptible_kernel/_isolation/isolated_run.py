@@ -9,11 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .._checkpoint.saver import acquire
-from .._control import process_group
 from .._control.advice import last_checkpoint
 from .._control.cell import Cell, Host
 from .._control.control import Control
 from .._control.options import Options
+from .._control.process_group import ProtectedGroup
 from .._control.status import State
 from .._metrics.history import read_table
 from .._tracing.baseline import PreviousRun
@@ -69,7 +69,7 @@ class IsolatedRun:
         """Returns once other cells can no longer change what the run starts from."""
         threading.Thread(target=self._supervise, name="train-isolated", daemon=True).start()
         try:
-            self._has_left.wait()
+            self._has_left.wait()  # only `run.resume()` lets an interrupt raise here
         except KeyboardInterrupt:
             self._abort()
 
@@ -160,7 +160,7 @@ class IsolatedRun:
         control = self.control
         options: Options | None = control.options
         try:
-            with process_group.children_moved_out():
+            with ProtectedGroup().holding_the_children():
                 while options:
                     outcome = self._try(options)
                     options = None if outcome else self._retries.next_options()

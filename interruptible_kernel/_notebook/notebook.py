@@ -5,15 +5,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
 from .._control import runs
+from .._control.advice import while_a_cell_waits
 from .._control.cell import Cell
-from .._control.control import OVERDUE_AFTER, Control
+from .._control.control import Control
 from .._control.options import Options
 from .._control.runner import Runner
 from .._control.runs import Run
@@ -23,7 +23,9 @@ from .host import NotebookHost
 from .kernel import figures
 from .kernel.channel import Channel
 from .kernel.crash_notices import CrashNotices
+from .kernel.fixes import Fixes
 from .kernel.interference import InterferenceWatch
+from .kernel.interrupts import Interrupts
 from .kernel.output import Route, Router
 from .kernel.questions import Questions
 from .kernel.signals import Signals
@@ -33,9 +35,9 @@ from .panel.presenter import Presenter
 if TYPE_CHECKING:
     from .._distributed.ranks import Ranks
 
-_INSISTING_AFTER = 1.0  # seconds; a later interrupt is a decision, not a bounce of the first
-_FORCE_TIME = 8.0  # a loader looks up from its queue every 5 s
+_FORCE_TIME = 8.0  # seconds; a loader looks up from its queue every 5 s
 _PANELS_KEPT = 5
+_IN_THE_BACKGROUND = "goes on in the background. `%train wait` waits for it"
 
 
 class Notebook:
@@ -48,8 +50,11 @@ class Notebook:
         self._interference, self.crash_notices = InterferenceWatch(shell, undo), CrashNotices(shell, undo)
         self._presenters: dict[Control, Presenter] = {}
         self._questions = Questions()
-        shell.events.register("pre_execute", self._separate_figures)
-        undo.callback(shell.events.unregister, "pre_execute", self._separate_figures)
+        self._interrupts: Interrupts | None = None  # while a cell takes them
+        self._fixes: dict[str, Fixes] = {}  # by the run's name
+        for callback in (self._separate_figures, self._take_over_settings):
+            shell.events.register("pre_execute", callback)
+            undo.callback(shell.events.unregister, "pre_execute", callback)
         undo.callback(self._close_panels, 0)
 
     @property
@@ -70,9 +75,31 @@ class Notebook:
         name = next((name for name in names if isinstance(name, str) and name.endswith(".ipynb")), "")
         return name if os.path.isabs(name) or not name else os.path.abspath(os.path.basename(name))
 
+    @contextlib.contextmanager
+    def taking_interrupts(self) -> Iterator[None]:
+        """Round all that a cell does to start, resume or wait for a run, so that no interrupt falls in between."""
+
+        def on_interrupt() -> None:
+            if self._questions.is_asking:
+                raise KeyboardInterrupt
+            interrupts.note()
+
+        outer = self._interrupts
+        interrupts = self._interrupts = Interrupts()
+        try:
+            with self._signals.caught(on_interrupt):
+                yield
+        finally:
+            self._interrupts = outer
+
     def start(self, cell: Cell, options: Options, *, continues: bool = False) -> Run:
         self._interference.stop_watching()
+        if self._interrupts:
+            raise Interrupted("Interrupted before the run had started. Nothing was changed.")
         self._make_room()
+        if (options.resume or options.source) and (earlier := runs.find(options.name)) and earlier.error:
+            self._fixes.get(options.name, Fixes(self._shell, cell)).reload_modules()
+        fixes = self._fixes[options.name] = Fixes(self._shell, cell)
         route = Route(self._kernel)
         history = list(self._shell.history_manager.input_hist_parsed) if self._shell.history_manager else []
         host = NotebookHost(self.namespace, history, self._router, route, self._questions)
@@ -82,16 +109,18 @@ class Notebook:
         self.crash_notices.remember_folder(options)
         for other in runs.all_runs():
             other._control.previous_run = None
-            self.tracebacks.drop(other._control)
+            self.drop_failure(other)
 
         def restart() -> None:
             again = dataclasses.replace(control.options, resume=True, source=control.restart_from())
-            self.start(cell, again, continues=True)
+            self.start(fixes.cell(), again, continues=True)
 
         run = runs.add(runner, restart, continues=continues)
         self._close_panels(_PANELS_KEPT - 1)
         self._presenters[control] = Presenter(self._shell, run, route, self._channel, self.tracebacks)
         self._presenters[control].show()
+        if self._interrupts is not None:
+            self._interrupts.send_to(runner)
         runner.start()
         return run
 
@@ -102,7 +131,10 @@ class Notebook:
         self._interference.end()
         if run.state._is_live:
             self._presenter(run).move_to_this_cell()
-        run.resume()
+        if not (self._interrupts and run.state._is_live):
+            run.resume()
+        if self._interrupts is not None:
+            self._interrupts.send_to(run._runner)
 
     def request(self, run: Run, action: Callable[[], None]) -> None:
         """Pause or stop from a cell, and say there what came of it."""
@@ -125,16 +157,11 @@ class Notebook:
 
     def wait(self, run: Run, *, is_by_verb: bool = False) -> object:
         """Behave as the plain cell would until the run ends. `is_by_verb` is for `%train wait`."""
-        control, interrupts = run._control, []
+        control, interrupts = run._control, self._interrupts
+        assert interrupts is not None
         self._interference.stop_watching()
-
-        def on_interrupt() -> None:
-            if self._questions.is_asking:
-                raise KeyboardInterrupt
-            interrupts.append(time.monotonic())
-            run._runner.interrupt()
-
-        with self._signals.caught(on_interrupt), self._presenter(run).claimed(is_waiting=True) as presenter:
+        interrupts.send_to(run._runner)
+        with self._presenter(run).claimed(is_waiting=True) as presenter:
             self._channel.cell_begins()
             self._questions.is_waiting = True
             try:
@@ -144,18 +171,25 @@ class Notebook:
                 self._separate_figures()
             presenter.refresh()
             if presenter.is_released:
-                print(f"`{control.options.name}` goes on in the background. `%train wait` waits for it.")
+                is_paused = control.state is State.paused
+                now = "stays paused. `%train resume` continues it" if is_paused else _IN_THE_BACKGROUND
+                print(f"`{control.options.name}` {now}.")
                 return None
             if control.state is State.running:
                 raise Interrupted(runs.overdue(run._runner))
             return self._outcome(control, presenter.take_summary() or control.summary, was_interrupted=bool(interrupts))
+
+    def drop_failure(self, run: Run) -> None:
+        """Free the tensors that a failed run has kept."""
+        run._control.half_step = None
+        self.tracebacks.drop(run._control)
 
     def stop_live_run(self) -> None:
         if run := runs.live():
             self.request(run, run.stop)
 
     def goes_on_in_the_background(self) -> bool:
-        return True
+        return not self._interrupts
 
     def _new_runner(self, cell: Cell, options: Options, host: NotebookHost) -> Runner:
         # Imported only now, since they import torch.
@@ -177,7 +211,7 @@ class Notebook:
         return None
 
     def _wait_for_an_outcome(
-        self, presenter: Presenter, control: Control, interrupts: list[float], is_by_verb: bool
+        self, presenter: Presenter, control: Control, interrupts: Interrupts, is_by_verb: bool
     ) -> None:
         nobody_can_resume = not presenter.has_buttons or (is_by_verb and control.state is State.paused)
         while not presenter.is_released:
@@ -186,17 +220,16 @@ class Notebook:
                 state is State.paused and not control.wanted and (interrupts or control.save_error or nobody_can_resume)
             ):
                 return
-            if interrupts and state is State.running:
-                has_insisted = interrupts[-1] - interrupts[0] > _INSISTING_AFTER
-                if has_insisted or time.monotonic() - interrupts[0] > OVERDUE_AFTER:
-                    return
+            if state is State.running and interrupts.has_waited_enough():
+                return
             if state is State.paused and not interrupts and (summary := presenter.take_summary(State.paused)):
-                print(summary, flush=True)
+                print(while_a_cell_waits(summary), flush=True)
             self._channel.pump()
             self._questions.answer()
             control.wait_for(lambda: control.state is not state, 0.02 if self._channel.needs_pumping else 0.1)  # noqa: B023
 
     def _outcome(self, control: Control, summary: str, *, was_interrupted: bool) -> object:
+        self._take_over_settings()
         if control.error is not None:
             if summary and control.state is State.failed:
                 print(summary, flush=True)
@@ -205,8 +238,6 @@ class Notebook:
             raise Interrupted(summary)
         if summary:
             print(summary)
-        if control.settings_after:
-            control.settings_after.apply()
         return control.take_value()
 
     def _make_room(self) -> None:
@@ -238,6 +269,11 @@ class Notebook:
     def _close_panels(self, kept: int) -> None:
         for control in list(self._presenters)[: -kept or None]:
             self._presenters.pop(control).close()
+
+    def _take_over_settings(self) -> None:
+        for run in runs.all_runs():
+            if not run.state._is_live:
+                run._control.take_over_settings()
 
     def _separate_figures(self) -> None:
         if (run := runs.live()) and (thread := run._runner.thread):

@@ -60,7 +60,7 @@ class ReplayObserver(Protocol):
 
     def before_restoring(self, record: Record) -> None: ...
 
-    def arrived(self, frame: Frame, loop: Loop) -> None: ...
+    def arrived(self, frame: Frame, loop: Loop | None) -> None: ...
 
 
 class Replay:
@@ -79,6 +79,7 @@ class Replay:
         self.plans: dict[Frame, ReplayPlan] = {}  # of the frames that lead to the saved position
         self.state = ReplayState(saved_state, trace, report)
         self.has_been_left = False  # the innermost loop, by a `break`
+        self.redefined: frozenset[str] = frozenset()  # functions of the cell that stay as another cell has made them
         self._set_up = SetUpCheck(saved_state, self.state.restorer, world_size)
         self._records, self._observer = saved_state.record.frames, observer
         self._trace, self._journal, self._registry, self._baseline = trace, trace.journal, trace.registry, baseline
@@ -115,7 +116,7 @@ class Replay:
             return False
         self._files.repair()
         runs = self._runs(frame, site)
-        if runs and site.has_call:
+        if runs and site.has_call and self._trace.replay:
             self._files.protect(written_files.texts_passed(site, frame.visible()))
         return runs
 
@@ -138,6 +139,9 @@ class Replay:
         self._observer.check()
         self._end_entry(frame)
         if line := plan.take(site, frame.loops):
+            if plan.is_last and line is plan.path:
+                self.arrive(frame, None)
+                return True
             return self._run_again(frame, line)
         ahead = plan.next_in(frame.loops)
         if ahead and site.holds(ahead.site):
@@ -234,7 +238,8 @@ class Replay:
         if saved is None:
             return False
         if loop.is_inside:
-            self.lose_the_way(frame)
+            self.leave(frame)
+            return None
         if not saved.inside:
             self.arrive(frame, loop)
             return False if self.has_been_left else None
@@ -251,6 +256,14 @@ class Replay:
     def is_inside(self, frame: Frame) -> bool:
         return frame.loops[-1] is self._inside if frame.loops else False
 
+    def leave(self, frame: Frame) -> None:
+        plan = self.plans[frame]
+        if not plan.is_last or plan.path or len(frame.loops) != len(plan.open_loops):
+            self.lose_the_way(frame)
+        frame.rerun_whole = None
+        self._end_entry(frame)
+        self.arrive(frame, None)
+
     def lose_the_way(self, frame: Frame) -> NoReturn:
         where = "The cell" if frame.caller is None else f"`{frame.scope.name}`"
         self.refuse(f"{where} no longer leads to the loop in which the run stopped.")
@@ -260,8 +273,10 @@ class Replay:
         raise Refusal(ResumeRefused(message))
 
     def _plan(self, frame: Frame, depth: int) -> None:
+        is_innermost = depth == len(self._records) - 1
+        statement = self.record.statement if is_innermost else None
         try:
-            plan = ReplayPlan(self._records[depth], frame.scope, is_innermost=depth == len(self._records) - 1)
+            plan = ReplayPlan(self._records[depth], frame.scope, is_innermost=is_innermost, statement=statement)
         except ResumeRefused as error:
             self.refuse(str(error))
         self.report.edits += plan.alignment.notes
@@ -318,6 +333,8 @@ class Replay:
 
     def _is_done_already(self, frame: Frame, line: PlannedStatement) -> bool:
         """In the kernel that ran it, a statement such as `opt.add_param_group(...)` has had its effect."""
+        if line.site.kind == "FunctionDef" and frame.caller is None and line.site.binds <= self.redefined:
+            return True
         variables = frame.visible()
         read = (id(kinds.unwrapped(variables[name])) for name in line.site.all_reads if name in variables)
         inner = frame.scope.sites[line.site.index : line.site.last + 1] if line.record.whole else [line.site]
@@ -344,6 +361,7 @@ class Replay:
 
     def _catch_up(self, loop: Loop, saved: LoopRecord) -> None:
         loop.passes, loop.pass_id = saved.passes, saved.pass_id
+        loop.pass_backwards = -1 if saved.has_trained else self._trace.backwards
         if loop.draws is None or saved.draws is None:
             return
         loop.draws.follow(self.state.position(saved.draws))
@@ -363,7 +381,8 @@ class Replay:
         record = self.plans[frame].record
         return SavedFit(record.note, record.loops[0].passes, self.state.saved_state.states(record.opened))
 
-    def arrive(self, frame: Frame, loop: Loop) -> None:
+    def arrive(self, frame: Frame, loop: Loop | None) -> None:
+        """At the top of the loop; or, with none, before a statement."""
         frames, record = frame.stack(), self.record
         loops = {
             one: plan.open_loops[one.site]
@@ -373,7 +392,8 @@ class Replay:
         }
         self.state.restorer.pending = set()
         self._guarded(lambda: self.state.check_fit(frames))
-        self._catch_up(loop, loops[loop])
+        if loop:
+            self._catch_up(loop, loops[loop])
         self.state.catch_up_iterators()
         for path in self._files.still_open():
             self.refuse(

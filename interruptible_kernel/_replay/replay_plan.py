@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from .._checkpoint.schema import EntryRecord, FrameRecord
 from .._errors import ResumeRefused
-from .._source.edits import align
+from .._source.edits import align, first_to_run
 from .._source.sites import Scope, Site
 from .._state.graph.nodes import Saved
 from .._text import clip
@@ -25,7 +25,8 @@ class PlannedStatement:
 class ReplayPlan:
     """Hands out the statements in their order, as the cell reaches them."""
 
-    def __init__(self, record: FrameRecord, scope: Scope, *, is_innermost: bool) -> None:
+    def __init__(self, record: FrameRecord, scope: Scope, *, is_innermost: bool, statement: int | None) -> None:
+        """`statement` is the recorded site before which the run goes on, if that is not the top of a loop."""
         self.record = record
         self.alignment = align(record.outline, scope)
         self.current: PlannedStatement | None = None
@@ -34,12 +35,15 @@ class ReplayPlan:
         self._lines = [line for entry in record.entries if (line := self._line(entry))]
         self._cursor = 0
         self.path: PlannedStatement | None = None  # the statement that holds the next frame, or an open comprehension
-        if not is_innermost or any(site.comprehension for site in self.open_loops):
+        self.is_last = statement is not None  # the run goes on at `path`; or without one, where its block ends
+        if statement is not None:
+            self._end_at(first_to_run(self.alignment, scope, statement))
+        elif not is_innermost or any(site.comprehension for site in self.open_loops):
             self._needed(record.entries[-1].site)
             self.path = self._lines[-1]
-        innermost = self.path.site if self.path else next(reversed(self.open_loops))
+        innermost = self.path.site if self.path else next(reversed(self.open_loops), None)
         around = [site for site in self.open_loops if not site.comprehension and site is not innermost]
-        if around != _loops_round(innermost):
+        if innermost and around != _loops_round(innermost):
             raise ResumeRefused(f"The loops round `{clip(innermost.text)}` are not the ones that the run stopped in.")
 
     @property
@@ -79,6 +83,12 @@ class ReplayPlan:
         return all(
             loop.site in self.open_loops and self.open_loops[loop.site].pass_id == loop.pass_id for loop in loops
         )
+
+    def _end_at(self, site: Site | None) -> None:
+        if site and all(loop in _loops_round(site) for loop in self.open_loops):
+            passes = {loop: saved.pass_id for loop, saved in self.open_loops.items()}
+            self.path = PlannedStatement(site, passes, EntryRecord(0, site.index, [], 0, 0, early=False, rerun=False))
+            self._lines.append(self.path)
 
     def _needed(self, index: int) -> Site:
         site = self.alignment.sites.get(index)

@@ -51,7 +51,7 @@ class Undo:
 
     def keep(self, value: object) -> None:
         """Its own contents, and not those of the objects that it holds."""
-        if id(value) not in self._steps and (step := _restorer_of(value)):
+        if id(value) not in self._steps and (step := restorer_of(value)):
             self._steps[id(value)] = step
 
     def restore(self) -> list[str]:
@@ -81,7 +81,8 @@ def _has_changed(tracked: TrackedObject, before: int | None) -> bool:
     return tracked.digest != before
 
 
-def _restorer_of(value: Any) -> Callable[[], object] | None:
+def restorer_of(value: Any) -> Callable[[], object] | None:
+    """A function that gives the object its present contents again."""
     kind = kinds.kind_of(value)
     if kind is Kind.TENSOR:
         return _of_tensor(value)

@@ -11,6 +11,7 @@ import torch
 from .. import _log
 from .._checkpoint import schema
 from .._checkpoint.capture import Capture
+from .._checkpoint.position import Earlier
 from .._checkpoint.saver import Saver
 from .._checkpoint.schema import RunRecord
 from .._checkpoint.setup_draws import SetUpDraws
@@ -18,11 +19,13 @@ from .._checkpoint.snapshot import Snapshot
 from .._data.iterator_tracking import TrackedIterator
 from .._distributed.ddp import DdpState
 from .._distributed.ranks import Ranks
+from .._recovery.restore_point import RestorePoint
 from .._source.sites import Site
 from .._state import fingerprint
 from .._state.objects import kinds
 from .._state.objects.kinds import Kind
 from .._tracing.baseline import Baseline
+from .._tracing.fit_frame import FitFrame
 from .._tracing.frames import Frame, Loop
 from .._tracing.trace import Trace
 from .loop_end import LoopEnd
@@ -66,21 +69,36 @@ class Checkpointer:
 
     def save_now(self, undrawn: TrackedIterator | None = None, *, repeat_pass: bool = False) -> None:
         """Returns when the file is on disk. The latest draw of `undrawn` has failed, and is to be made again."""
-        control = self._control
-        token, activity = control.saves_asked(), control.activity
-        control.set_activity("saving")
-        folder, control.move_to = control.move_to, None
-        with self._reporting_failure():
+        folder, self._control.move_to = self._control.move_to, None
+        with self._saving():
             if folder and self._ranks.is_rank_zero:
-                self._saver.move(folder, control.step)
-            snapshot = self._of_position(undrawn=undrawn, repeat_pass=repeat_pass)
+                self._saver.move(folder, self._control.step)
+            snapshot = self._of_position(Earlier(undrawn), repeat_pass=repeat_pass)
             if undrawn and undrawn.may_have_used_random_numbers():
                 snapshot.record.problems.append("the failed batch may have used up random numbers")
             self._saver.save(snapshot, in_background=False)
-        self.is_fresh = control.save_error is None
-        self._saver.schedule.restart(control.step)
-        control.set_activity(activity)
-        control.saved(token)
+
+    def save_at(self, point: RestorePoint, problem: str) -> None:
+        """Call while the run is turned back to the point."""
+        with self._saving():
+            earlier = Earlier(None, point.draws, point.random.workers if point.random else None)
+            snapshot = self._of_position(earlier, repeat_pass=point.statement is None)
+            snapshot.record.statement = point.statement
+            snapshot.record.problems += [problem] * bool(problem)
+            self._saver.save(snapshot, in_background=False)
+
+    def of_half_a_step(self) -> Snapshot:
+        """Its tensors are the live ones. A resume from it repeats the step."""
+        trace, step = self._trace, self._trace.journal.steps + 1
+        if trace.step and trace.step is trace.frame.loops[-1] and not isinstance(trace.frame, FitFrame):
+            snapshot = self._of_position(repeat_pass=trace.step.is_inside)
+        else:
+            with torch.inference_mode(False), torch.no_grad():
+                snapshot = Capture(trace, self._baseline, self._run_record()).of_variables()
+            snapshot.record.obstacles.append(f"it was saved in the middle of step {step:,}, inside a library")
+        snapshot.record.half_step = True
+        snapshot.record.problems.insert(0, f"it holds half of step {step:,}, which runs again from its start")
+        return snapshot
 
     def save_periodic(self) -> None:
         """The first snapshot that holds a graph is dropped: from then on, safe points wait for a backward pass."""
@@ -105,6 +123,9 @@ class Checkpointer:
         with _log.ignoring(Exception, "capturing the state as the loop ends"):
             self._loop_end.keep(self._of_position(repeat_pass=loop.is_inside), frame, loop, breaking_at)
 
+    def has_the_loop_end(self) -> bool:
+        return self._loop_end.resumable() is not None
+
     def save_the_loop_end(self) -> bool:
         """An error in the code after the loop must not cost the training. Return whether it was saved."""
         snapshot = self._loop_end.resumable()
@@ -128,11 +149,23 @@ class Checkpointer:
     def release(self) -> None:
         self._loop_end.discard()
 
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        control = self._control
+        token, activity = control.saves_asked(), control.activity
+        control.set_activity("saving")
+        with self._reporting_failure():
+            yield
+        self.is_fresh = control.save_error is None
+        self._saver.schedule.restart(control.step)
+        control.set_activity(activity)
+        control.saved(token)
+
     def _of_position(
-        self, *, undrawn: TrackedIterator | None = None, repeat_pass: bool = False, defers: bool = False
+        self, earlier: Earlier | None = None, *, repeat_pass: bool = False, defers: bool = False
     ) -> Snapshot:
         with torch.inference_mode(False), torch.no_grad():
-            capture = Capture(self._trace, self._baseline, self._run_record(), undrawn=undrawn, defers=defers)
+            capture = Capture(self._trace, self._baseline, self._run_record(), earlier=earlier, defers=defers)
             snapshot = capture.of_position(repeat_pass=repeat_pass)
         if self._ranks.size > 1:
             snapshot.record.replicas = self._ddp.record(snapshot.record.problems)

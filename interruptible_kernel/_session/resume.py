@@ -99,7 +99,7 @@ class Resume:
             self._check_the_rest_of_the_draw(draws, self._prepare(history))
             yield
             if self._trace.replay:
-                self._trace.replay.lose_the_way(self._trace.frame)
+                self._trace.replay.leave(self._trace.frame)
         except (Unwind, KeyboardInterrupt, Exception) as error:
             if self._has_arrived:
                 raise
@@ -124,12 +124,12 @@ class Resume:
     def before_restoring(self, record: Record) -> None:
         self._ddp.restore(record.replicas, self._report.reasons)
 
-    def arrived(self, frame: Frame, loop: Loop) -> None:
+    def arrived(self, frame: Frame, loop: Loop | None) -> None:
         found, replay, report, control = self._found, self._replay, self._report, self._control
         assert replay
         self._has_arrived = True
         self._status.show_bars()
-        if found.is_finished and not finished_run.is_longer(frame, loop, replay):
+        if found.is_finished and loop and not finished_run.is_longer(frame, loop, replay):
             self._restore_the_end()
         replay.close()
         if self._ranks.is_rank_zero:
@@ -156,6 +156,7 @@ class Resume:
         replay = trace.replay = self._replay = Replay(
             saved_state, trace, self._baseline, self._report, self, self._ranks.size
         )
+        replay.redefined = self._cell.redefined
         replay.state.restorer.on_lost_graph = self._evidence.lost_graph_reached
         replay.has_been_left = not found.is_finished and saved_state.record.breaking_at is not None
         trace.rng.on_progress = self._show_progress

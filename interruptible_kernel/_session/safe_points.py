@@ -15,6 +15,7 @@ from .._checkpoint.saver import Saver
 from .._data.iterator_tracking import TrackedIterator
 from .._distributed.ranks import Ranks
 from .._metrics.collector import MetricCollector
+from .._recovery.restore_points import RestorePoints
 from .._source.sites import Site
 from .._state.objects import kinds
 from .._tracing.baseline import Baseline
@@ -24,6 +25,7 @@ from .._tracing.pending_graphs import PendingGraphs, holds_a_graph
 from .._tracing.protocols import Unwind
 from .._tracing.trace import Trace
 from .checkpointer import Checkpointer
+from .errors import ErrorSaver
 from .monitor import Monitor
 from .pausing import Pausing
 from .status_updates import StatusUpdater
@@ -49,7 +51,9 @@ class SafePoints:
         monitor: Monitor,
         ranks: Ranks,
     ) -> None:
-        self.saved_error: BaseException | None = None  # the failed fetch at which the newest checkpoint was taken
+        points = RestorePoints(trace)
+        trace.watcher = points if ranks.size == 1 else None  # ranks save together, and the others have gone on
+        self.errors = ErrorSaver(trace, points, checkpointer, status)
         self._control, self._trace, self._baseline, self._ranks = trace.control, trace, baseline, ranks
         self._checkpointer, self._saver, self._schedule = checkpointer, saver, saver.schedule
         self._status, self._collector, self._monitor = status, collector, monitor
@@ -95,7 +99,11 @@ class SafePoints:
         ):
             self._status.note_position(frame, self._trace.waited)
             self._checkpointer.save_now(undrawn, repeat_pass=loop.is_inside)
-            self.saved_error = error
+            self.errors.note_saved(error)
+
+    def error_leaves(self, frame: Frame, loop: Loop | None, error: Exception) -> None:
+        if self._ranks.size == 1 and not self._trace.unwinding:
+            self.errors.leaves(frame, loop, error)
 
     def safe_point(self, frame: Frame, loop: Loop) -> None:
         control = self._control
@@ -113,7 +121,7 @@ class SafePoints:
             self._act(frame)
 
     def release(self) -> None:
-        self.saved_error = None
+        self.errors.release()
         self._graphs.release()
 
     def _act(self, frame: Frame) -> None:

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import ast
-import asyncio
 import contextlib
 import contextvars
 import gc
 import inspect
 import threading
+from asyncio import AbstractEventLoop
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
+from types import CodeType
 from typing import Protocol
 
 from .. import _log, _text
 from .._checkpoint.saver import Saver
 from .._checkpoint.setup_draws import SetUpDraws
-from .._control import process_group, runs, threads
+from .._control import runs, threads
 from .._control.cell import Cell, Host
 from .._control.control import Control
 from .._control.options import Options
+from .._control.process_group import ProtectedGroup
 from .._control.schedule import Schedule
 from .._control.status import State
 from .._data.worker_signals import protect_earlier_workers
@@ -33,10 +35,15 @@ from .._metrics.history import MetricHistory
 from .._source.sites import Scope
 from .._state.object_registry import ObjectRegistry
 from .._store.attempts import OUTPUT
+from .._threading import main_thread, subprocesses
+from .._threading.event_loop import own_event_loop
+from .._threading.settings import ThreadSettings
+from .._threading.signal_handlers import SignalHandlers
 from .._tracing.baseline import Baseline, PreviousRun
 from .._tracing.protocols import Unwind
 from .._tracing.trace import Trace
 from .._tracing.tracer import Tracer
+from .._tracing.unbinding import Unbinding
 from . import summaries
 from .checkpointer import Checkpointer
 from .monitor import Monitor
@@ -45,7 +52,6 @@ from .resume import Finished, Resume
 from .safe_points import SafePoints, Stop
 from .starting_point import choose_start
 from .status_updates import StatusUpdater
-from .torch_settings import TorchSettings
 
 _WORTH_COLLECTING = 2**24  # bytes of state
 
@@ -86,12 +92,14 @@ class Session:
         self.thread = threading.Thread(name=f"train-{options.name}", daemon=True, target=self._main)
         self.monitor = Monitor(control, trace, self.status, schedule, self.thread, ranks.rank)
         self._ddp = DdpState(self.registry)
-        self._settings, self._context = TorchSettings(), contextvars.copy_context()
+        self._settings, self._context = ThreadSettings(), contextvars.copy_context()
+        self._group, self._listening = ProtectedGroup(), contextlib.ExitStack()
+        self._is_in_the_cell = False  # under the control's lock: only then may an exception be sent to the thread
         # The training thread makes these, once it knows where the run starts.
         self._baseline: Baseline | None = None
         self._checkpointer: Checkpointer | None = None
         self._safe_points: SafePoints | None = None
-        self._has_only_restored = False
+        self._has_only_restored = self._is_aborted = False
 
     # Requests and questions, from any thread
 
@@ -100,6 +108,7 @@ class Session:
         return self._ranks.is_rank_zero
 
     def start(self) -> None:
+        self._listening = main_thread.listen()
         self.thread.start()
 
     def pause(self) -> None:
@@ -119,9 +128,10 @@ class Session:
         with control.lock:
             if not control.can_abort:
                 control.pause()
-            elif control.state is State.running and not control.wanted:
+            elif control.state is State.running and not self._is_aborted:
                 control.stop()
-                threads.raise_in(self.thread, KeyboardInterrupt)
+                self._is_aborted = True
+                self._raise(KeyboardInterrupt)
 
     def force(self) -> None:
         control = self.control
@@ -130,7 +140,7 @@ class Session:
             control.stop()
             if control.state is State.running and control.activity not in ("saving", "ending"):
                 self._trace.unwinding = control.is_torn = True
-                threads.raise_in(self.thread, Stop)
+                self._raise(Stop)
                 for worker in self._trace.loaders.workers():
                     worker.kill()
 
@@ -162,6 +172,11 @@ class Session:
     def owns_worker(self, message: str) -> bool:
         return any(f"(pid {pid})" in message for pid in list(self._trace.loaders.worker_ids))
 
+    def _raise(self, error: type[BaseException]) -> None:
+        if self._is_in_the_cell:
+            threads.raise_in(self.thread, error)
+            self._group.interrupt_programs()
+
     # The training thread
 
     def log(self, values: Mapping[str, object]) -> None:
@@ -175,7 +190,7 @@ class Session:
     def _supervise(self) -> None:
         control, state, summary = self.control, State.failed, ""
         try:
-            with process_group.children_moved_out(), self._host.in_training_thread():
+            with self._group.holding_the_children(), self._host.in_training_thread():
                 state, summary = self._conclude(self._outcome())
             self._release(state)
         except Exception as error:  # a fault of ours must not leave the run "running" for ever, with its folder locked
@@ -183,6 +198,8 @@ class Session:
             control.fail_with(control.error or error)
             state = State.failed
             self.saver.folder.release()
+        if main_thread.is_listening():
+            main_thread.post(self._listening.close)
         is_aborted = state is State.stopped and not self._trace.has_stepped
         self._ranks.end(has_failed=control.error is not None or control.is_torn or is_aborted)
         control.enter(state, summary)
@@ -205,8 +222,13 @@ class Session:
         runs.current.session = self
         self._ranks.begin(self.control, self._trace, self.saver.schedule)
         ddp = self._ddp.watching() if self._ranks.size > 1 else contextlib.nullcontext()
-        with self._adapters(self._tracer), threads.allowing_signal_handlers(), ddp:
-            self._run_the_cell()
+        handlers = SignalHandlers(self.control).allowed()
+        try:
+            with self._adapters(self._tracer), handlers, subprocesses.interruptible(self._group), ddp:
+                self._run_the_cell()
+        finally:
+            self.control.settings_after = after = ThreadSettings()
+            after.keep_changes_since(self._settings)
 
     def _run_the_cell(self) -> None:
         control, trace = self.control, self._trace
@@ -217,21 +239,38 @@ class Session:
         trace.listener = self._safe_points = SafePoints(
             trace, baseline, self._checkpointer, self.saver, self.status, self._collector, self.monitor, self._ranks
         )
+        self._tracer.statements.unbinding = Unbinding(trace, baseline)
         protect_earlier_workers([*self.registry.namespace.values(), *(tracked.get() for tracked in baseline.objects)])
         code = self.registry.cell = self._tracer.compile(self._cell)
         if resume is None:
             self.saver.begin(None, 0)
         entering = resume.entering(baseline, draws, self._host.history) if resume else contextlib.nullcontext()
-        with trace.loaders.watching(), contextlib.suppress(Finished), entering:
+        with trace.loaders.watching(), own_event_loop() as events, contextlib.suppress(Finished), entering:
             self._warn_if_no_loop()
-            result = eval(code, self.registry.namespace)
-            if code.co_flags & inspect.CO_COROUTINE:
-                asyncio.run(result)
+            self._evaluate(code, events)
         self._has_only_restored = resume is not None and resume.has_only_restored
         control.value = trace.frame.value if self._cell.shows_value else None
-        control.settings_after = TorchSettings()
         if unseen := self._collector.unseen:
             control.tell(f"`--track` never saw a number in {_text.names(sorted(unseen))}.", is_warning=True)
+
+    def _evaluate(self, code: CodeType, events: AbstractEventLoop) -> None:
+        """An exception that is sent from outside is raised in here, where nothing of ours is half done."""
+        control, trace = self.control, self._trace
+        try:
+            with control.lock:
+                self._is_in_the_cell = True
+                if self._is_aborted or control.is_torn:
+                    raise KeyboardInterrupt if self._is_aborted else Stop
+            result = eval(code, self.registry.namespace)
+            if code.co_flags & inspect.CO_COROUTINE:
+                events.run_until_complete(result)
+        except Exception as error:
+            if not trace.replay:
+                trace.listener.error_leaves(trace.frame, None, error)
+            raise
+        finally:
+            with control.lock:
+                self._is_in_the_cell = False
 
     def _find_the_start(self, draws: SetUpDraws) -> tuple[Resume | None, PreviousRun | None]:
         """Also settles which draws of the set-up this run has: a checkpoint's, or this kernel's own."""
@@ -269,16 +308,30 @@ class Session:
             return State.finished, self._finish()
         self.status.update()
         is_saved = self._is_saved(outcome)
-        if isinstance(outcome, KeyboardInterrupt) and not trace.has_stepped:
-            control.fail_with(threads.without_our_frames(outcome))
+        is_interrupted = isinstance(outcome, KeyboardInterrupt)
+        if (self._is_aborted and is_interrupted) or (not trace.has_stepped and (self._is_aborted or is_interrupted)):
+            if outcome and not isinstance(outcome, Unwind) and threads.without_our_frames(outcome).__traceback__:
+                control.fail_with(outcome)
             return State.stopped, "Interrupted before the first step."
         if outcome is None or isinstance(outcome, Unwind) or control.is_torn:
             return State.stopped, summaries.stopped(control, is_saved=is_saved, has_stepped=trace.has_stepped)
         control.fail_with(threads.without_our_frames(outcome))
         if isinstance(outcome, TrainingError):
             return State.failed, ""
-        explanation = self.monitor.explain(outcome)
-        return State.failed, summaries.failed(control, explanation, is_saved=is_saved, has_stepped=trace.has_stepped)
+        return State.failed, self._explain(outcome, is_saved=is_saved)
+
+    def _explain(self, error: BaseException, *, is_saved: bool) -> str:
+        control, errors = self.control, self._safe_points and self._safe_points.errors
+        has_half = errors and not is_saved and not (control.options.is_isolated or control.options.command)
+        if errors and has_half and (snapshot := errors.half_step_of(error)):
+            control.half_step = self.saver.put_off(snapshot)
+        return summaries.failed(
+            control,
+            self.monitor.explain(error),
+            is_saved=is_saved,
+            problem=errors.problem if errors else "",
+            can_save_half=control.half_step is not None,
+        )
 
     def _finish(self) -> str:
         summary = ""
@@ -292,10 +345,8 @@ class Session:
         """Whether the newest checkpoint holds all the steps. After an error past the loop's end, one is written."""
         if not (self._checkpointer and self._safe_points):
             return False
-        is_between_steps = outcome is self._safe_points.saved_error or (
-            self._trace.unwinding and not self.control.is_torn
-        )
-        if self._checkpointer.is_fresh and is_between_steps:
+        has_stopped = self._checkpointer.is_fresh and self._trace.unwinding and not self.control.is_torn
+        if has_stopped or self._safe_points.errors.is_saved(outcome):
             return True
         return isinstance(outcome, Exception) and self._checkpointer.save_the_loop_end()
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from .. import _text
-from .._control.advice import after_a_fix, how_to_continue, last_checkpoint
+from .._control.advice import after_a_fix, how_to_continue, last_checkpoint, restart_line
 from .._control.control import Control
 
 
 def paused(control: Control) -> str:
     start = f"Paused at {control.status().position}."
     if not control.save_error:
-        return f"{start} Saved {control.checkpoint}.\n{how_to_continue(control.options)}"
+        return f"{start} Saved {control.checkpoint}.\n{_how_to_go_on(control)}"
     rescue = (
         "\nThe run is still in memory. Make room and `%train save`, or save elsewhere with "
         "`%train save --dir PATH`; then `%train resume`."
@@ -30,30 +30,51 @@ def finished(control: Control, elapsed: float) -> str:
 def stopped(control: Control, *, is_saved: bool, has_stepped: bool) -> str:
     start = f"Stopped at {_position(control, is_saved)}."
     if is_saved:
-        return f"{start} Saved {control.checkpoint}.\n{how_to_continue(control.options)}"
+        return f"{start} Saved {control.checkpoint}.\n{_cannot_go_on(control) or how_to_continue(control.options)}"
     torn = " Memory may hold half a step." if control.is_torn and has_stepped else ""
     return f"{start}{torn} {last_checkpoint(control.checkpoint)}"
 
 
-def failed(control: Control, explanation: str, *, is_saved: bool, has_stepped: bool) -> str:
-    if not has_stepped:
-        return explanation and f"Failed before the first step.\n{explanation}\nSaved: nothing; no step had run."
-    options = control.options
-    is_in_the_kernel = not (options.is_isolated or options.command)
+def failed(control: Control, explanation: str, *, is_saved: bool, problem: str, can_save_half: bool) -> str:
+    """`problem` is why a resume from the error's own checkpoint would be approximate."""
+    if not control.step and not is_saved and not can_save_half:
+        if explanation or control.checkpoint:
+            return "\n".join(filter(None, ["Failed before a step had ended.", explanation, _what_now(control)]))
+        return ""  # as in a plain cell, the traceback says it all
     if is_saved:
-        kept = f"The checkpoint is from between two steps, so nothing is lost: {control.checkpoint}."
+        kept = f"Saved {control.checkpoint}, between two steps, so {'no training' if problem else 'nothing'} is lost."
     else:
-        torn = "Memory may hold half a step, so it was not saved. " if is_in_the_kernel else ""
-        kept = torn + last_checkpoint(control.checkpoint)
-    lines = [f"Failed at {_position(control, is_saved)}.", explanation, f"Saved: {kept}"]
-    if control.checkpoint:
-        lines.append(after_a_fix(options))
-    if is_in_the_kernel:
-        lines.append(
-            "The error is `ik.get().error`. Its traceback keeps the step's tensors for `%debug`; `%train stop` "
-            "drops it."
-        )
+        why = control.save_error or "No checkpoint was written now, since the step was under way."
+        kept = f"{why} {last_checkpoint(control.checkpoint)}"
+    lines = [f"Failed at {_position(control, is_saved)}.", explanation, kept, _what_now(control)]
+    if can_save_half:
+        lines.append("`%train save` keeps what is in memory, in a file that is marked as half a step.")
+    if _is_in_the_kernel(control) and "memory" in explanation:
+        lines.append("The traceback keeps the step's tensors for `%debug`; `%train stop` frees them.")
     return "\n".join(filter(None, lines))
+
+
+def _what_now(control: Control) -> str:
+    if control.checkpoint:
+        return _cannot_go_on(control) or after_a_fix(control.options)
+    return restart_line(control.options) if control.step else ""
+
+
+def _how_to_go_on(control: Control) -> str:
+    if control.obstacle and not control.options.command:
+        return "Continue with `%train resume`, in this kernel only."
+    return _cannot_go_on(control) or how_to_continue(control.options)
+
+
+def _cannot_go_on(control: Control) -> str:
+    if not (control.obstacle and control.checkpoint):
+        return ""
+    path = _text.argument(_text.path(control.checkpoint.path))
+    return f"It cannot be resumed: {control.obstacle}. `%train load {path}` loads its state."
+
+
+def _is_in_the_kernel(control: Control) -> bool:
+    return not (control.options.is_isolated or control.options.command)
 
 
 def _position(control: Control, is_saved: bool) -> str:

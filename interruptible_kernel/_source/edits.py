@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import difflib
 from dataclasses import dataclass
 
@@ -50,6 +51,31 @@ def align(before: Outline, scope: Scope) -> Alignment:
     result.notes += [f"{_quoted(site.text)} is new{where}" for site in scope.sites if site in result.added]
     result.notes += [f"{_quoted(old[index][1])} is gone{where}" for index in removed]
     return result
+
+
+def first_to_run(alignment: Alignment, scope: Scope, index: int) -> Site | None:
+    """Where today's code goes on, when all before the recorded site `index` has run. None if nothing is left.
+
+    New statements just above that site count as not having run, unless they stand in for ones that had.
+    """
+    known, site = alignment.sites, alignment.sites.get(index)
+    done = max((known[old] for old in known if old < index), key=lambda one: one.index, default=None)
+    later = [one for one in scope.sites[done.index + 1 if done else 0 :] if _follows(one, done)]
+    if index and index - 1 not in known:
+        later = [one for one in later if one not in alignment.added or (site and one.holds(site))]
+    if site is None:
+        return next(iter(later), None)
+    beside = {(one.parent, one.arm) for one in (site, *site.ancestors())}
+    return next((one for one in later if one.index < site.index and (one.parent, one.arm) in beside), site)
+
+
+def _follows(site: Site, done: Site | None) -> bool:
+    """Whether it is a statement of a block that is open once `done` has begun."""
+    if not isinstance(site.node, ast.stmt) or isinstance(site.node, ast.Global | ast.Nonlocal):
+        return False
+    return site.parent is None or (
+        done is not None and (site.parent is done or site.parent.arm_towards(done) == site.arm)
+    )
 
 
 def _most_alike(row: tuple[str, ...], sites: list[Site]) -> Site | None:

@@ -21,6 +21,11 @@ _OUTPUT = re.compile(
     r"|unlink|rmtree|rmdir|rename|copyfile|copytree|touch|truncate|input"
 )
 _OUTPUT_OWNERS = {"plt", "sns", "shutil", "subprocess", "requests"}
+# Output that does no harm if it is made again.
+_ONLY_SHOWS = re.compile(r"p?print\w*|display\w*|clear_output|show|plot\w*|imshow|figure|sleep|savefig")
+_ONLY_READS = {"item", "len", "float", "int", "round", "abs", "sum", "mean", "min", "max", "size", "format", "argmax"}
+_ONLY_READS |= {"detach", "cpu", "numpy", "tolist", "eq", "time", "perf_counter", "get_last_lr", "isnan", "isfinite"}
+_FREES = {"collect", "empty_cache"}
 _STRUCTURAL = re.compile(
     r"add_param_group|add_module|register_\w+|remove_parametrizations|(remove_)?(weight|spectral)_norm"
 )
@@ -40,6 +45,7 @@ class Site:
     comprehension: Comprehension | None = None
     # All that is recorded inside a step: a `break`, and what may build an object, until it is seen not to.
     notable: bool = False
+    is_watched: bool = False  # in a step, after its update: it needs a restore point
 
     def holds(self, other: Site) -> bool:
         return self.index <= other.index <= self.last
@@ -125,6 +131,49 @@ class Site:
         if last_name(callee) == "run_line_magic":
             return ast.unparse(self.node.value.args[0]).strip("'") in {"rm", "cp", "mv", "time", "timeit"}
         return owner in _OUTPUT_OWNERS or bool(_OUTPUT.fullmatch(last_name(callee)))
+
+    @cached_property
+    def writes(self) -> bool:
+        """Output that goes elsewhere than to the screen, and would be there twice if it were made again."""
+        if not self.is_output:
+            return False
+        call = self.node.value  # type: ignore[attr-defined]
+        is_shown = _ONLY_SHOWS.fullmatch(last_name(call.func)) or dotted(call.func).startswith(("plt.", "sns."))
+        return not is_shown or any(keyword.arg == "file" for keyword in call.keywords)
+
+    @cached_property
+    def is_atomic(self) -> bool:
+        """Whether it has changed nothing if it raises: all but its last act only read."""
+        last = self.node.value if isinstance(self.node, ast.Expr) else None
+        calls = [node for node in walk_scope(self.header) if isinstance(node, ast.Call)]
+        return not (self.is_loop or self.kind == "With") and all(
+            last_name(call.func) in (_ONLY_READS | {"append", "print", "zero_grad"} if call is last else _ONLY_READS)
+            for call in calls
+        )
+
+    @cached_property
+    def rebinds(self) -> frozenset[str]:
+        """The variables that it gives another object."""
+        is_assignment = isinstance(self.node, ast.Assign | ast.AnnAssign)
+        return frozenset(name for name in self.binds if "." not in name) if is_assignment else frozenset()
+
+    @cached_property
+    def unbinds(self) -> frozenset[str]:
+        """The names and dotted attributes whose objects it lets go of."""
+        if isinstance(self.node, ast.Delete):
+            targets = [part for one in self.node.targets for part in getattr(one, "elts", [one])]
+            return frozenset(filter(None, map(_indexed, targets)))
+        return self.binds if isinstance(self.node, ast.Assign | ast.AnnAssign) else frozenset()
+
+    @cached_property
+    def frees(self) -> bool:
+        """Such as `del model`, `model = None` and `gc.collect()`."""
+        match self.node:
+            case ast.Delete() | ast.Assign(value=ast.Constant(value=None)):
+                return True
+            case ast.Expr(value=ast.Call(func=callee, args=[])):
+                return last_name(callee) in _FREES
+        return False
 
     @cached_property
     def acts_on(self) -> frozenset[str]:

@@ -171,6 +171,14 @@ class ObjectRegistry:
             self._by_origin.pop(tracked.origin, None)
             self._generators.pop(tracked.origin, None)
 
+    def release(self, tracked: TrackedObject) -> None:
+        """Treat an object that is held strongly as if it had died."""
+        self.forget([tracked])
+        tracked.get, tracked.items = lambda: None, None
+
+    def all(self) -> list[TrackedObject]:
+        return list(self._by_id.values())
+
     def of_sharded_modules(self) -> list[TrackedObject]:
         known = list(self._by_id.values()) if "torch.distributed.fsdp" in sys.modules else []
         return [tracked for tracked in known if tracked.kind is Kind.MODULE and sharded.is_taken_over(tracked.get())]

@@ -93,6 +93,11 @@ class Baseline:
         """Left by an earlier execution of the cell, and not yet assigned by this one."""
         return value is not None and self._stale.get(name) is value
 
+    def forget(self, names: Iterable[str]) -> None:
+        """The user is freeing these, so a resume in this kernel will not have their first values."""
+        for name in names:
+            self._first.pop(name, None)
+
     def note_restored(self, names: Iterable[str]) -> None:
         for name in names:
             self._stale.pop(name, None)

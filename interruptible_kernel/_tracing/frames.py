@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import enum
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -114,7 +114,7 @@ class Frame:
 
     __slots__ = (
         *("arguments", "binders", "caller", "edits", "entries", "entry", "rerun_whole", "loops", "objects", "python"),
-        *("quick", "scope", "is_replayed", "serial", "site", "value", "work"),
+        *("quick", "scope", "is_replayed", "serial", "site", "value", "work", "handled", "_locals"),
     )
 
     def __init__(self, scope: Scope, python: FrameType | None, caller: Frame | None) -> None:
@@ -132,25 +132,54 @@ class Frame:
         self.objects: list[TrackedObject] = []
         self.value: Any = None
         self.serial = self.work = 0
+        self.handled: BaseException | None = None  # the exception that was being handled when it was called
+        self._locals: dict[str, Any] = {}
 
     def variables(self) -> dict[str, Any]:
         assert self.python is not None
-        live = self.python.f_locals
         if self.caller is None:
-            return live
-        copied = dict(live)
-        if _LOCALS_ARE_A_COPY and self.python.f_trace is None:
-            live.clear()  # or the frame would keep this step's tensors alive through the next
-        return copied
+            return self.python.f_locals
+        users = self._locals.copy()
+        variables = dict(live := self.python.f_locals)
+        self._give_back(live, users)
+        return variables
+
+    def lookup(self, names: Iterable[str]) -> dict[str, object]:
+        """The value that each name has here, or UNBOUND."""
+        assert self.python is not None
+        shared = self.python.f_globals
+        if self.caller is None:
+            return {name: shared.get(name, UNBOUND) for name in names}
+        own = self.variables()
+        return {name: (own if name in own or self.owns(name) else shared).get(name, UNBOUND) for name in names}
 
     def assign(self, values: Mapping[str, Any]) -> None:
         assert self.python is not None
+        users = self._locals.copy()
         live = self.python.f_locals
         for name, value in values.items():
             (live if self.owns(name) else self.python.f_globals)[name] = value
         if self.caller and _LOCALS_ARE_A_COPY:
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self.python), ctypes.c_int(0))
+            self._give_back(live, users)
+
+    def rebind(self, name: str, value: object) -> None:
+        """A function's variable cannot be unbound from outside, and gets None instead."""
+        assert self.python is not None
+        if value is UNBOUND and not self.owns(name):
+            del self.python.f_globals[name]
+        else:
+            self.assign({name: None if value is UNBOUND else value})
+
+    def _give_back(self, live: dict[str, Any], users: dict[str, Any]) -> None:
+        """Before 3.13, reading the variables refills the very dict that `locals()` returns.
+
+        It gets back what it had. Usually that is nothing, so the frame does not keep one step's tensors for the next.
+        """
+        if _LOCALS_ARE_A_COPY and self.python and self.python.f_trace is None:
+            self._locals = live
             live.clear()
+            live.update(users)
 
     def owns(self, name: str) -> bool:
         assert self.python is not None
@@ -164,7 +193,10 @@ class Frame:
 
     def stack(self) -> list[Frame]:
         """The open frames from the cell down to this one."""
-        return [*self.caller.stack(), self] if self.caller else [self]
+        frames = [self]
+        while caller := frames[-1].caller:
+            frames.append(caller)
+        return frames[::-1]
 
 
 def value_at(name: str, variables: Mapping[str, object]) -> object:

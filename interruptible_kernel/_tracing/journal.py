@@ -46,7 +46,8 @@ class Journal:
         frame.entries.append(entry)
         if site.has_call or site.is_loop:
             entry.random = self._rng.capture()
-        self.look(frame, entry, site.reads)
+        if site.kind != "Delete":
+            self.look(frame, entry, site.reads)
         return entry
 
     def look(self, frame: Frame, entry: Entry, names: Iterable[str]) -> None:

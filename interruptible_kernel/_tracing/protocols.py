@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from .._data.iterator_tracking import TrackedIterator
 from .._source.sites import Scope, Site
@@ -36,6 +36,24 @@ class Listener(Protocol):
 
     def fetch_failed(self, frame: Frame, loop: Loop, undrawn: TrackedIterator, error: BaseException) -> None: ...
 
+    def error_leaves(self, frame: Frame, loop: Loop | None, error: Exception) -> None:
+        """An error is about to close this loop; or, with none, the frame."""
+
+
+class StatementWatcher(Protocol):
+    """Is told what is about to run, except in the inner parts of a step."""
+
+    def before(self, frame: Frame, site: Site) -> None: ...
+
+    def step_begins(self, frame: Frame, loop: Loop) -> None: ...
+
+    def loop_opens(self, frame: Frame, loop: Loop) -> None: ...
+
+    def release(self) -> None:
+        """Training has made all that it holds useless."""
+
+    def function_returns(self, frame: Frame) -> None: ...
+
 
 class SavedFit(NamedTuple):
     """Where a framework's `fit` had got to."""
@@ -67,7 +85,8 @@ class ReplayHooks(Protocol):
 
     def enter(self, frame: Frame) -> None: ...
 
-    def lose_the_way(self, frame: Frame) -> NoReturn: ...
+    def leave(self, frame: Frame) -> None:
+        """A frame on the way has come to its end. Raises unless that is where the run goes on."""
 
     def open(self, frame: Frame, loop: Loop, source: object) -> None: ...
 

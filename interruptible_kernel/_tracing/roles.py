@@ -85,6 +85,11 @@ class Roles:
 
     def is_between_steps(self, step: Loop, frame: Frame, has_worked: bool) -> bool:
         """Whether the open statement of a step comes before all of its training, or after all of it."""
+        first, last = self.training_span(step, frame)
+        return frame.site is not None and (frame.site.index > last or (frame.site.index < first and not has_worked))
+
+    def training_span(self, step: Loop, frame: Frame) -> tuple[int, int]:
+        """The indexes of the step's first and last statements that train."""
         if step.site not in self._training_span:
             names, body = frame.visible(), frame.scope.sites[step.site.index + 1 : step.site.last + 1]
             each = ((site, self.reader.of_code(site.header, names, frame.scope.module)) for site in body)
@@ -92,8 +97,7 @@ class Roles:
             self._training_span[step.site] = (
                 (min(training), max(training)) if training else (-1, len(frame.scope.sites))
             )
-        first, last = self._training_span[step.site]
-        return frame.site is not None and (frame.site.index > last or (frame.site.index < first and not has_worked))
+        return self._training_span[step.site]
 
     def generator_trains(self, source: object) -> bool:
         generators = [part for part in sources_of(source) if type(part) is types.GeneratorType and part.gi_frame]

@@ -16,7 +16,7 @@ from .._source.sites import Scope, Site
 from .._state.object_registry import ObjectRegistry
 from .frames import Frame, Loop, Role
 from .journal import Journal
-from .protocols import Listener, ReplayHooks
+from .protocols import Listener, ReplayHooks, StatementWatcher
 from .roles import Roles
 from .temporary_folders import TemporaryFolders
 
@@ -28,6 +28,7 @@ class Trace:
         self.registry, self.control = registry, control
         self.listener: Listener
         self.replay: ReplayHooks | None = None
+        self.watcher: StatementWatcher | None = None
         self.rng = RandomState(registry)
         self.loaders = self.rng.loaders
         self.iterators = NamedIterators(self.rng)
@@ -59,7 +60,7 @@ class Trace:
         self.iterators.on_error = self.rng.on_progress = None
         self.frame = Frame(self.frame.stack()[0].scope, None, None)
         self.iterators = self.journal.iterators = NamedIterators(self.rng)
-        self.step = self.step_frame = self.replay = self.item = self.loss = None
+        self.step = self.step_frame = self.replay = self.watcher = self.item = self.loss = None
 
     def begin_stepping(self) -> None:
         if not self.has_stepped:

@@ -16,8 +16,8 @@ import torch
 
 from ... import _log
 from ..._health import resources
-from ..._session.torch_settings import TorchSettings
 from ..._state.objects import randomness
+from ..._threading.settings import ThreadSettings
 
 _BACKEND_FLAGS = """cudnn.benchmark cudnn.deterministic cudnn.enabled cudnn.allow_tf32 mkldnn.enabled
     cuda.matmul.allow_fp16_reduced_precision_reduction cuda.matmul.allow_bf16_reduced_precision_reduction""".split()  # noqa: SIM905
@@ -27,7 +27,7 @@ class ProcessSettings:
     """Read in the kernel, and applied in the training process."""
 
     def __init__(self, ranks: int) -> None:
-        self._of_the_thread, self._threads = TorchSettings(), torch.get_num_threads()
+        self._of_the_thread, self._threads = ThreadSettings(), torch.get_num_threads()
         if ranks:
             self._threads = max(1, min(self._threads, int(resources.cores() // ranks)))
         self._random, self._seed = randomness.capture(randomness.global_generators()), torch.initial_seed()

@@ -151,6 +151,10 @@ class Headless(Notebook):
         self._before = run._control
         return run
 
+    def taking_interrupts(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
+        """`terminate` takes them at all times."""
+        return contextlib.nullcontext()
+
     def wait(self, run: Run, *, is_by_verb: bool = False) -> object:
         control = run._control
         with self._presenter(run).claimed(is_waiting=True) as presenter:

@@ -2,7 +2,8 @@
 
 ipykernel installs Python's default SIGINT handler round each message, and between messages puts back whatever it
 holds in `saved_sigint_handler`. So the idle handler goes there, the waiting cell installs its own, and any other
-cell keeps the default. Forked children inherit handlers, hence the checks of the process id.
+cell keeps the default. A cell that starts or resumes a run keeps the idle handler until then, because IPython
+swallows a KeyboardInterrupt in its hooks, and ipykernel sends no reply after one in its own code. Forked children inherit handlers, hence the checks of the process id.
 """
 
 from __future__ import annotations
@@ -10,11 +11,13 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import re
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
@@ -25,6 +28,7 @@ from ..._patches import replace_attribute, replace_handler
 _BURST = 2.0  # seconds after a waiting cell's end in which further interrupts are taken to be meant for it
 _SHUTDOWN_TIME = 4.5  # Jupyter kills a kernel 5 s after asking it to shut down
 _TERMINATION_TIME = 60.0
+_RUNS_OR_WAITS = re.compile(r"\s*(%%train\s|%train +(resume|wait)\b.*\s*\Z)")
 
 
 class Signals:
@@ -33,7 +37,8 @@ class Signals:
     def __init__(self, shell: InteractiveShell, undo: contextlib.ExitStack) -> None:
         self._process = os.getpid()
         self._late_handler = contextlib.ExitStack()
-        kernel = getattr(shell, "kernel", None)
+        self._kernel = kernel = getattr(shell, "kernel", None)
+        self._interrupted: object = None  # the request that was the latest when the idle handler last ran
         if hasattr(kernel, "saved_sigint_handler"):
             self._handle_when_idle(kernel, undo)
         if kernel is not None:
@@ -67,6 +72,9 @@ class Signals:
         previous = signal.getsignal(signal.SIGINT)
         patch = replace_handler(signal.SIGINT, handle)
         try:
+            if self._interrupted and self._interrupted is self._request():
+                self._interrupted = None
+                handle(signal.SIGINT, None)
             yield
         finally:
             ended, self._late_handler = time.monotonic(), patch
@@ -77,11 +85,23 @@ class Signals:
         if threading.current_thread() is threading.main_thread():
             self._late_handler.close()
 
-    def _handle_when_idle(self, kernel: object, undo: contextlib.ExitStack) -> None:
-        def handle(number: int, frame: FrameType | None) -> None:
-            if os.getpid() == self._process and (run := runs.live()):
-                run._runner.interrupt()
+    def _request(self) -> Any:
+        return self._kernel.get_parent("shell") if self._kernel else {}
 
+    def _handle_when_idle(self, kernel: Any, undo: contextlib.ExitStack) -> None:
+        def handle(number: int, frame: FrameType | None) -> None:
+            if os.getpid() == self._process:
+                self._interrupted = self._request()
+                if run := runs.live():
+                    run._runner.interrupt()
+
+        def before_a_request() -> None:
+            code = self._request().get("content", {}).get("code")
+            if not (isinstance(code, str) and _RUNS_OR_WAITS.match(code) and signal.getsignal(signal.SIGINT) is handle):
+                allow_interrupts()
+
+        allow_interrupts = kernel.pre_handler_hook
+        undo.enter_context(replace_attribute(kernel, "pre_handler_hook", before_a_request))
         undo.enter_context(replace_attribute(kernel, "saved_sigint_handler", handle))
 
     def _handle_termination(self, undo: contextlib.ExitStack) -> None:

@@ -99,8 +99,9 @@ class TrainMagics(Magics):
         """
         given = arguments.parse(arguments.split(line), "%%train", CELL_FLAGS)
         options = self._options(given)
-        run = self._notebook.start(prepare(self._shell, line, cell), options)
-        return self._wait_unless("--background" in given.flags or self.background, run)
+        with self._notebook.taking_interrupts():
+            run = self._notebook.start(prepare(self._shell, line, cell), options)
+            return self._wait_unless("--background" in given.flags or self.background, run)
 
     @line_magic("train")  # type: ignore[arg-type]
     def train_line(self, line: str) -> object:
@@ -203,14 +204,17 @@ class TrainMagics(Magics):
 
     def _stop(self, given: Arguments) -> None:
         if self._run(given).error:
-            self._notebook.tracebacks.drop(self._run(given)._control)
+            self._notebook.drop_failure(self._run(given))
             print("Dropped the failed run's traceback, and the tensors that it kept.")
         elif run := self._live_run(given, "stop"):
             self._notebook.request(run, (lambda: self._notebook.force(run)) if "--force" in given.flags else run.stop)
 
     def _save(self, given: Arguments) -> None:
-        if run := self._live_run(given, "save"):
-            run._save(_path(given.flags["--dir"]) if "--dir" in given.flags else None)
+        folder = _path(given.flags["--dir"]) if "--dir" in given.flags else None
+        if half_step := self._run(given)._control.half_step:
+            print(half_step.write(folder)[1])
+        elif run := self._live_run(given, "save"):
+            run._save(folder)
             print(f"Saved {run._control.checkpoint}.")
 
     def _resume(self, given: Arguments) -> object:
@@ -220,14 +224,16 @@ class TrainMagics(Magics):
                 f"`{run._control.options.name}` has finished. To train more, make its loop longer and add `--resume`."
             )
             return None
-        self._notebook.resume(run)
-        return self._wait_unless("--background" in given.flags, run)
+        with self._notebook.taking_interrupts():
+            self._notebook.resume(run)
+            return self._wait_unless("--background" in given.flags, run)
 
     def _wait_unless(self, in_background: bool, run: runs.Run) -> object:
         return None if in_background and self._notebook.goes_on_in_the_background() else self._notebook.wait(run)
 
     def _wait(self, given: Arguments) -> object:
-        return self._notebook.wait(self._run(given), is_by_verb=True)
+        with self._notebook.taking_interrupts():
+            return self._notebook.wait(self._run(given), is_by_verb=True)
 
     def _doctor(self, expression: str) -> None:
         if expression:

@@ -110,7 +110,11 @@ class Presenter:
         self.is_released = self._is_waiting
 
     def _say(self, notice: Notice) -> None:
-        self.route.say(notice.text, is_warning=notice.is_warning)
+        text = notice.text
+        if notice.is_warning and "`%train " in text and self._is_waiting and not self._control.options.command:
+            how = "press Background" if self.has_buttons else "interrupt it, twice if need be"
+            text += f"\nOther cells queue behind this one while it waits, so {how} before you type that."
+        self.route.say(text, is_warning=notice.is_warning)
 
     def _keep_up(self) -> None:
         while True:

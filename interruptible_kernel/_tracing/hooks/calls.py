@@ -27,6 +27,7 @@ from ..trace import Trace
 from .loops import LoopHooks
 
 _FUNCTION, _METHOD, _BUILTIN = types.FunctionType, types.MethodType, types.BuiltinFunctionType
+_STOOD_IN_FOR = frozenset({iter, time.sleep, locals, vars})
 _COLLECTIVE = re.compile(r"(monitored_)?barrier|all_|broadcast|gather|scatter|reduce|i?send|i?recv|wait_for_everyone")
 _MODULE_API = frozenset(dir(torch.nn.Module)) - {"forward", "__call__"} | {"append", "extend", "insert", "items"}
 
@@ -50,11 +51,7 @@ class CallHooks:
         if (callee.__func__ if cls is _METHOD else callee if cls is _FUNCTION else cls) in self._left_alone:
             return callee
         if cls is _BUILTIN:
-            return (
-                callee
-                if callee is not iter and callee is not time.sleep and callee is not builtins.input
-                else self._stand_in(callee)
-            )
+            return self._stand_in(callee) if callee in _STOOD_IN_FOR or callee is builtins.input else callee
         if isinstance(callee, torch.nn.Module):
             trace.journal.work += trace.frame.quick or next(callee.parameters(), None) is not None
             return callee
@@ -80,6 +77,8 @@ class CallHooks:
                 and not isinstance(getattr(callee, "__self__", None), torch.nn.Module)
             ):
                 self._left_alone = {function} if len(self._left_alone) > 1000 else self._left_alone | {function}
+            return callee
+        if self._is_recursion(callee):
             return callee
         if self._has_peers and trace.journal.work and _is_a_collective(callee):
             trace.journal.work += 1  # so that no rank runs the statement again, since another may not
@@ -114,7 +113,7 @@ class CallHooks:
     def push(self, frame: Frame) -> None:
         trace = self._trace
         caller, trace.frame = trace.frame, frame
-        frame.work = trace.journal.work
+        frame.work, frame.handled = trace.journal.work, sys.exception()
         if trace.replay:
             trace.replay.enter(frame)
         elif trace.unwinding or (caller.quick and not self._may_stop_in(frame)):
@@ -139,6 +138,17 @@ class CallHooks:
         while frame.loops:
             self._loops.close_innermost(frame)
         assert frame.caller
+        if frame.is_replayed and trace.replay and sys.exception() is None:
+            try:
+                trace.replay.leave(frame)
+            finally:
+                if trace.replay:
+                    trace.frame = frame.caller
+        if frame.serial and trace.watcher and not (trace.replay or trace.unwinding):
+            if (error := sys.exception()) is frame.handled:
+                trace.watcher.function_returns(frame)
+            elif isinstance(error, Exception):
+                trace.listener.error_leaves(frame, None, error)
         trace.frame = caller = frame.caller
         if frame.serial:
             trace.journal.leave(frame)
@@ -146,10 +156,11 @@ class CallHooks:
             worked = trace.journal.work != frame.work
             caller.entry.calls.append(Call(frame.scope.name, worked, frame.value if worked else None))
         frame.python = None
-        if frame.is_replayed and trace.replay and sys.exception() is None:
-            trace.replay.lose_the_way(frame)
 
     def _stand_in(self, callee: Any) -> object:
+        if callee is locals or callee is vars:
+            self._trace.frame.variables()  # which learns the dict that the user is about to get
+            return callee
         if callee is iter:
             return self._trace.iterators.start
         return _sleep if callee is time.sleep else functools.partial(self._ask, callee)
@@ -164,6 +175,17 @@ class CallHooks:
         if trace.step is None or trace.step.is_guess:
             return effects.has_training_loop or effects.evaluates
         return not effects.trains and (effects.evaluates or not torch.is_grad_enabled())
+
+    def _is_recursion(self, callee: object) -> bool:
+        """Only one that trains is followed. The hooks would use up stack that the plain code has."""
+        function = callee.__func__ if type(callee) is _METHOD else callee
+        code = function.__code__ if type(function) is _FUNCTION else None
+        frame = self._trace.frame
+        while code and frame.caller:
+            if frame.scope.name == code.co_qualname and frame.python and _is_a_copy(frame.python.f_code, code):
+                return not self._trace.roles.of_callable(callee).trains
+            frame = frame.caller
+        return False
 
     def _may_stop_in(self, frame: Frame) -> bool:
         """For a function called from a loop whose statements are not recorded."""
@@ -184,6 +206,10 @@ class CallHooks:
                 "imported. The run cannot stop inside it. Reloading its module cures that.",
                 is_warning=True,
             )
+
+
+def _is_a_copy(instrumented: CodeType, code: CodeType) -> bool:
+    return (instrumented.co_filename, instrumented.co_firstlineno) == (code.co_filename, code.co_firstlineno)
 
 
 def _is_a_collective(callee: object) -> bool:

@@ -35,6 +35,8 @@ class LoopHooks:
         else:
             trace.open_entries(frame)
             trace.start_loop(frame, loop, source)
+        if trace.watcher and loop.role is not _OUTER and not (frame.quick or trace.replay):
+            trace.watcher.loop_opens(frame, loop)
         frame.loops.append(loop)
         if loop.role is not _OUTER and not trace.replay:
             frame.quick = True
@@ -78,8 +80,11 @@ class LoopHooks:
         loop.passes += 1
         loop.is_inside = True
         loop.pass_id, loop.pass_work, loop.pass_backwards = next(journal.serials), journal.work, trace.backwards
-        if not trace.has_stepped and loop.role is _STEP:
-            trace.begin_stepping()
+        if loop.role is _STEP:
+            if not trace.has_stepped:
+                trace.begin_stepping()
+            if trace.watcher:
+                trace.watcher.step_begins(frame, loop)
         return True
 
     def has_item(self) -> bool:
@@ -169,11 +174,16 @@ class LoopHooks:
         trace = self._trace
         loop = frame.loops[-1]
         if loop.role is not _INNER:
-            is_returning = sys.exception() is loop.handled and trace.journal.work != loop.pass_work
+            error = sys.exception()
+            if error is not loop.handled and isinstance(error, Exception) and not trace.replay:
+                trace.listener.error_leaves(frame, loop, error)
+            is_returning = error is loop.handled and trace.journal.work != loop.pass_work
             if loop.is_inside and is_returning and not trace.replay:
                 self._end_pass(frame, loop)
             if loop is trace.step:
                 trace.step = trace.step_frame = None
+                if trace.watcher:
+                    trace.watcher.release()
             if not loop.site.comprehension and not trace.unwinding:
                 trace.journal.end_loop(frame, loop)
             loop.draws = None

@@ -10,6 +10,7 @@ from ..._source.sites import Site
 from ..frames import Frame
 from ..protocols import Unwind
 from ..trace import Trace
+from ..unbinding import Unbinding
 from .loops import LoopHooks
 
 
@@ -18,13 +19,14 @@ class StatementHooks:
 
     def __init__(self, trace: Trace, loops: LoopHooks) -> None:
         self.before_statement: Callable[[], None] | None = None
+        self.unbinding: Unbinding | None = None
         self._trace, self._loops = trace, loops
 
     def at(self, site: Site) -> bool:
         trace = self._trace
         frame = trace.frame
         frame.site = site
-        if frame.quick and frame.entry is None and not site.notable:
+        if frame.quick and frame.entry is None and not site.notable and not site.is_watched:
             return True
         if frame.python is None:
             frame.python = sys._getframe(1)
@@ -33,8 +35,14 @@ class StatementHooks:
         if self.before_statement:
             self.before_statement()
         if trace.replay:
-            return trace.replay.at(frame, site)
+            runs = trace.replay.at(frame, site)
+            if trace.replay:
+                return runs
         trace.journal.end(frame)
+        if trace.watcher and not trace.unwinding:
+            trace.watcher.before(frame, site)
+        if self.unbinding and not frame.quick:
+            self.unbinding.before(frame, site)
         if site.kind == "Break":
             self._loops.breaking(frame, site)
         elif not trace.unwinding and (not frame.quick or (site.notable and self._records_builders(frame))):

@@ -1,0 +1,1 @@
+"""Keeps the training whole when the code round it raises."""

@@ -1,0 +1,109 @@
+"""Saves what can be saved as an error leaves the training loops.
+
+The frames and loops that a checkpoint describes are gone once the error reaches the top of the cell, so this happens
+on its way there. The objects are turned back only while the checkpoint is written: `finally` blocks, `%debug` and the
+next cell see them as the error left them.
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins
+from collections.abc import Iterator
+
+from .. import _log, _text
+from .._checkpoint.snapshot import Snapshot
+from .._recovery.restore_point import RestorePoint
+from .._recovery.restore_points import RestorePoints
+from .._source.sites import dotted, walk_scope
+from .._tracing.frames import Frame, Loop, Role, value_at
+from .._tracing.trace import Trace
+from .checkpointer import Checkpointer
+from .status_updates import StatusUpdater
+
+
+class ErrorSaver:
+    """Belongs to the training thread."""
+
+    def __init__(self, trace: Trace, points: RestorePoints, checkpointer: Checkpointer, status: StatusUpdater) -> None:
+        self._half_step: Snapshot | None = None  # not written unless the user asks
+        self.problem = ""  # why a resume from the error's checkpoint is approximate
+        self._trace, self._points, self._checkpointer, self._status = trace, points, checkpointer, status
+        self._met: BaseException | None = None
+        self._is_saved = False
+
+    def is_saved(self, outcome: BaseException | None) -> bool:
+        """Whether the newest checkpoint was written for this error, or for one that led to it."""
+        return self._is_saved and self._checkpointer.is_fresh and self._has_met(outcome)
+
+    def half_step_of(self, outcome: BaseException) -> Snapshot | None:
+        return self._half_step if self._has_met(outcome) else None
+
+    def note_saved(self, error: BaseException) -> None:
+        self._met, self._is_saved = error, True
+
+    def leaves(self, frame: Frame, loop: Loop | None, error: Exception) -> None:
+        """The error is about to close this loop; or, with none, the frame."""
+        if self._has_met(error) or not self._trace.has_stepped:
+            return
+        point = self._points.for_an_error()
+        if point and not (point.open_frame is frame and (loop is None or loop.role is not Role.SIDE)):
+            return  # the point lies further out
+        if point and loop and not point.has_returned and loop not in dict(point.loops):
+            return
+        if (point is None and loop is not self._trace.step) or _may_be_caught(error, frame):
+            return
+        self._met, self._is_saved, self._half_step = error, False, None
+        if self._checkpointer.has_the_loop_end():
+            return
+        with _log.ignoring(Exception, "saving as an error leaves the loop"):  # the user's error matters more
+            self._status.note_position(frame, self._trace.waited)
+            if not (point and self._save(point)) and self._trace.journal.steps:
+                self._half_step = self._checkpointer.of_half_a_step()
+
+    def release(self) -> None:
+        self._met = self._half_step = None
+        self._points.release()
+
+    def _save(self, point: RestorePoint) -> bool:
+        is_in_a_step = point.statement is None
+        if point.has_new_weights(reads_them=True) or (is_in_a_step and not self._trace.journal.steps):
+            return False
+        with point.restored() as lost:
+            if lost and is_in_a_step:
+                return False
+            if lost or not point.is_complete:
+                what = _text.names(lost) if lost else "something"
+                self.problem = f"the line that failed may have changed {what} first, and runs again"
+            self._checkpointer.save_at(point, self.problem)
+        self._is_saved = True
+        return True
+
+    def _has_met(self, error: BaseException | None) -> bool:
+        met: set[int] = set()
+        while error is not None and error is not self._met and id(error) not in met:
+            met.add(id(error))
+            error = error.__context__
+        return error is not None and error is self._met
+
+
+def _may_be_caught(error: Exception, frame: Frame) -> bool:
+    """By an `except` round the open statements that does not raise again."""
+    for open_frame in frame.stack():
+        inner = open_frame.loops[-1].site if open_frame is frame and frame.loops else open_frame.site
+        for site in inner.ancestors() if inner else ():
+            if isinstance(site.node, ast.Try) and inner and site.arm_towards(inner) == "body":
+                names = vars(builtins) | dict(open_frame.visible())
+                handler = next((one for one in site.node.handlers if isinstance(error, (*_caught(one, names),))), None)
+                if handler and not any(isinstance(node, ast.Raise) for node in walk_scope(handler.body)):
+                    return True
+    return False
+
+
+def _caught(handler: ast.ExceptHandler, names: dict[str, object]) -> Iterator[type]:
+    if handler.type is None:
+        yield BaseException
+        return
+    for node in handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]:
+        if isinstance(found := value_at(dotted(node), names), type):
+            yield found

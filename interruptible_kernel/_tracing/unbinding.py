@@ -1,0 +1,79 @@
+"""Lets go of what the user has let go of, so that `del model` frees memory as it does in a plain cell.
+
+The registry holds lists and dicts strongly, since Python has no weak reference to them, and an optimizer's lists hold
+the weights. So after a statement that took a name from an object, all that the run can no longer reach is dropped.
+
+One thing stays: data without which a resume could not run an earlier line again. If it is large, the user is told.
+"""
+
+from __future__ import annotations
+
+import weakref
+
+from .. import _text
+from .._source.sites import Site
+from .._state import fingerprint
+from .._state.objects import kinds
+from .._state.objects.kinds import Kind
+from .baseline import Baseline
+from .frames import UNBOUND, Frame, Seen, value_at
+from .trace import Trace
+
+_WORTH_TELLING = 2**26  # bytes
+
+
+class Unbinding:
+    """Is told of each statement outside a step."""
+
+    def __init__(self, trace: Trace, baseline: Baseline) -> None:
+        self._trace, self._baseline = trace, baseline
+        self._is_due = False
+        self._told: set[str] = set()
+
+    def before(self, frame: Frame, site: Site) -> None:
+        if self._is_due:
+            self._is_due = False
+            self._drop_unreachable(frame)
+        if site.unbinds:
+            variables = frame.lookup({name.partition(".")[0] for name in site.unbinds})
+            self._is_due = any(self._may_hold_more(value_at(name, variables), site) for name in site.unbinds)
+            if site.frees:
+                self._baseline.forget(site.unbinds)
+
+    def _may_hold_more(self, value: object, site: Site) -> bool:
+        if value is UNBOUND or kinds.kind_of(value) in (Kind.SCALAR, Kind.VALUE):
+            return False
+        return site.frees or self._trace.registry.of(value) is not None
+
+    def _drop_unreachable(self, frame: Frame) -> None:
+        registry = self._trace.registry
+        reached = {id(visit.value) for visit in registry.reachable(self._baseline.roots(frame))}
+        for tracked in registry.all():
+            value = tracked.get()
+            if not isinstance(tracked.get, weakref.ref) and id(value) not in reached and _may_be_large(value):
+                registry.release(tracked)
+        for open_frame in frame.stack():
+            headers = {loop.header for loop in open_frame.loops}
+            for entry in open_frame.entries:
+                for name, seen in entry.seen.items():
+                    if seen.held is not UNBOUND and id(seen.held) not in reached:
+                        if entry.built or entry in headers or entry is open_frame.entry:
+                            self._keep(name, seen, entry.site)
+                        else:
+                            seen.held = UNBOUND
+
+    def _keep(self, name: str, seen: Seen, site: Site) -> None:
+        if seen.snapshot and seen.snapshot[0] == "data":
+            seen.held = seen.snapshot[1]  # a copy is kept anyway
+        elif (size := fingerprint.byte_count(seen.held)) > _WORTH_TELLING and name not in self._told:
+            self._told.add(name)
+            self._trace.control.tell(
+                f"The earlier `{name}` ({_text.size(size)}) stays in memory, since a resume needs it to run line "
+                f"{site.line} again. To free it, make and use it in a cell above this one."
+            )
+
+
+def _may_be_large(value: object) -> bool:
+    """A short list of numbers is a setting, which a resume still compares."""
+    is_flat = isinstance(value, list | tuple) and all(kinds.kind_of(item) is Kind.SCALAR for item in value[:17])
+    return not (is_flat and len(value) <= 16)  # type: ignore[arg-type]
