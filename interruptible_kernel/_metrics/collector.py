@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import re
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -51,7 +52,7 @@ class MetricCollector:
         self._sometimes: list[str] = []
         self._latest: dict[str, object] = {}
         self._lengths: dict[str, int] = {}
-        self._optimizer: Any = None
+        self._optimizer: weakref.ref[Any] | None = None
         self._rate: object = None
         self._names: dict[Site, tuple[list[str], list[str]]] = {}
 
@@ -75,8 +76,8 @@ class MetricCollector:
             return False
         if not has_loss and "loss" not in self.logged and (metric := as_metric(unnamed_loss)) is not None:
             add((step, "loss", metric))
-        if self._optimizer is not None:
-            rate = self._optimizer.param_groups[0].get("lr")
+        if self._optimizer and (optimizer := self._optimizer()) is not None:
+            rate = optimizer.param_groups[0].get("lr")
             # Only as it changes, and now and then for the chart; the table fills the gaps.
             if type(rate) is not float or rate != self._rate or not step % 64:
                 rate = as_metric(rate)
@@ -130,7 +131,7 @@ class MetricCollector:
                 for value, _, _, _ in self._registry.reachable(read)
                 if is_optimizer_or_scheduler(value) and hasattr(value, "param_groups")
             ]
-        self._optimizer = found[0] if found else self._optimizer
+        self._optimizer = weakref.ref(found[0]) if found else self._optimizer
         self.unseen -= {name for name in self._chosen if value_at(name, variables) is not UNBOUND}
 
     def _names_in(self, frame: Frame, loop: Loop) -> tuple[list[str], list[str]]:

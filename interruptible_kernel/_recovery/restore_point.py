@@ -5,6 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 from types import FrameType
+from typing import Any
+
+import torch
 
 from .._source.sites import Site
 from .._state.objects import kinds
@@ -19,17 +22,19 @@ from .random_mark import RandomMark
 class RestorePoint:
     """It holds only while the passes round it last, and until the next step ends."""
 
-    def __init__(self, trace: Trace, frame: Frame, statement: int | None, random: RandomMark | None) -> None:
-        """`statement` is the index of a site of the frame; without one, the innermost loop's pass is to be repeated."""
+    def __init__(self, trace: Trace, frame: Frame, statement: int, random: RandomMark | None) -> None:
+        """`statement` is the index of a site of the frame, or the number of its sites for the frame's end."""
         self.frame, self.statement, self.random = frame, statement, random
         self.images: list[BeforeImage] = []
         self.is_complete = True  # whether all that has run since was imaged first
         self.unchecked: frozenset[str] = frozenset()  # variables whose objects may be newer than their image
+        self.scratch: frozenset[str] | None = None  # at the top of a step: what it assigns anew, and need not be saved
         self.loops = [(loop, loop.pass_id) for loop in frame.loops]
         self.draws = {draws: draws.count for draws in trace.iterators.all()}
         self._trace, self._entries = trace, len(frame.entries)
         self._work, self._steps = trace.journal.work, trace.journal.steps
         self._bindings: dict[tuple[Frame, str], object] = {}
+        self._versions: list[tuple[str, torch.Tensor, int]] = []
         self._returned: list[tuple[Frame, FrameType | None, int]] = []
         if random:
             random.take()
@@ -53,6 +58,10 @@ class RestorePoint:
         for name, value in values.items():
             self._bindings.setdefault((frame, name), value)
 
+    def watch(self, tensors: Mapping[str, Any]) -> None:
+        """Cheaper than an image, for tensors that are not expected to change."""
+        self._versions = [(name, one, one._version) for name, one in tensors.items() if not one.is_inference()]
+
     def note_return(self, frame: Frame) -> None:
         assert frame.caller
         self._returned.append((frame, frame.python, len(frame.caller.entry.calls) if frame.caller.entry else 0))
@@ -64,6 +73,8 @@ class RestorePoint:
     def restored(self) -> Iterator[list[str]]:
         """Turns the trace and the objects back for the length of the block. Gives the paths of what stays changed."""
         lost = [path for image in self.images for path in image.lost()]
+        lost += [name for name, tensor, version in self._versions if tensor._version != version]
+        self.keep(self.frame, dict.fromkeys((name for name in self.scratch or () if "." not in name), UNBOUND))
         with contextlib.ExitStack() as undo:
             self._turn_back_the_trace(undo)
             for image in reversed(self.images):
@@ -94,8 +105,8 @@ class RestorePoint:
         assign(trace.journal, "work", self._work)
         assign(frame, "entries", frame.entries[: self._entries])
         assign(frame, "loops", [loop for loop, _ in self.loops])
-        if self.statement is None:
-            assign(frame.loops[-1], "is_inside", False)  # so that its batch and activations are left out
+        if self.scratch is not None:
+            assign(trace, "backwards", frame.loops[-1].pass_backwards)
 
     def _not_imaged(self) -> list[str]:
         known = {identity for image in self.images for identity in image.objects}

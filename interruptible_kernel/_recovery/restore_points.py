@@ -15,10 +15,13 @@ import dataclasses
 import sys
 import time
 from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
 
 from .._source import liveness
 from .._source.lineage import changed_in_place
-from .._source.sites import Site, names_bound
+from .._source.sites import Site
 from .._state import fingerprint
 from .._state.objects import kinds
 from .._state.objects.kinds import Kind
@@ -48,6 +51,15 @@ class _Repeated:
     with_globals: frozenset[str] = frozenset()
 
 
+class _Step(NamedTuple):
+    """What is known of a training loop from its source."""
+
+    head: _Repeated  # up to its update
+    targets: frozenset[str]
+    scratch: frozenset[str]
+    changes_its_batch: bool
+
+
 class RestorePoints:
     """The trace's `StatementWatcher`. Belongs to the training thread."""
 
@@ -58,6 +70,7 @@ class RestorePoints:
         self._moves_on = False  # at the next statement
         self._top: Site | None = None  # the statement of the step's body that the point lies in
         self._repeated: dict[Site, _Repeated] = {}
+        self._steps: dict[Site, _Step] = {}  # by the first statement
         self._last_training: dict[Site, int] = {}  # of each training loop, the index of its last statement that trains
 
     def for_an_error(self) -> RestorePoint | None:
@@ -66,7 +79,7 @@ class RestorePoints:
         point, step, frame = self._point, trace.step, trace.step_frame
         if step and frame and frame.site and step.is_inside and step.site in self._last_training:
             if self._is_training():
-                point = self._step_point if not _changes_its_batch(step) else None
+                point = self._step_point
             elif top_statement(frame.site, step.site) is not self._top or not (point and point.holds()):
                 is_unwatched = frame.site.is_atomic and frame.loops[-1] is step
                 point = RestorePoint(trace, frame, frame.site.index, None) if is_unwatched else None
@@ -74,33 +87,34 @@ class RestorePoints:
 
     def release(self) -> None:
         self._point = self._step_point = None
-        for part in self._repeated.values():
+        for part in [*self._repeated.values(), *(step.head for step in self._steps.values())]:
             part.image = part.random = None
 
     # What the hooks report
 
-    def step_begins(self, frame: Frame, loop: Loop) -> None:
-        self._point = self._step_point = None
-        part = self._repeated.get(loop.site) or self._study(frame, loop)
-        if self._is_affordable(part):
-            self._step_point = self._repeated_point(frame, None, part)
-
     def before(self, frame: Frame, site: Site) -> None:
         trace = self._trace
-        if trace.step is None:
+        step = trace.step
+        if step is None:
             self._between_steps(frame, site)
-        elif trace.step.site not in self._last_training or self._is_training():
+        elif site.parent is step.site and site in self._steps:
+            self._step_begins(frame, site)
+        elif step.site not in self._last_training or self._is_training():
             pass  # a framework's step; or the step's own point covers it
-        elif frame is trace.step_frame and frame.loops[-1] is trace.step:
-            self._after_the_update(frame, site, trace.step)
+        elif frame is trace.step_frame and frame.loops[-1] is step:
+            self._after_the_update(frame, site, step)
         elif not frame.quick:
             self._between_steps(frame, site)
 
     def loop_opens(self, frame: Frame, loop: Loop) -> None:
-        """Its statements will not be reported one by one."""
-        point = self._point
-        if loop.role is not Role.STEP and point and point.open_frame is frame and not loop.site.comprehension:
-            self._add(point, frame, _names_of(loop.site) - liveness.scratch_names(frame.scope, loop.site))
+        """Its statements will not be reported one by one, unless they are marked."""
+        point, site = self._point, loop.site
+        if site.comprehension or isinstance(frame, FitFrame):
+            return
+        if loop.role is Role.STEP and site not in self._last_training:
+            self._study(frame, loop)
+        elif loop.role is not Role.STEP and point and point.open_frame is frame:
+            self._add(point, frame, _names_of(site) - liveness.scratch_names(frame.scope, site))
 
     def function_returns(self, frame: Frame) -> None:
         """The caller may yet fail to use the result, so a point in the function stays until its statement ends."""
@@ -158,18 +172,37 @@ class RestorePoints:
         step, frame = self._trace.step, self._trace.step_frame
         return bool(step and frame and frame.site and frame.site.index <= self._last_training[step.site])
 
-    def _study(self, frame: Frame, loop: Loop) -> _Repeated:
-        """Mark the statements after the update that may do something before they fail."""
-        last = min(self._trace.roles.training_span(loop, frame)[1], loop.site.last)
-        self._last_training[loop.site] = last
-        for site in frame.scope.sites[last + 1 : loop.site.last + 1]:
-            is_rare = site.is_conditional or site.parent is not loop.site
-            is_in_an_inner_loop = next(outer for outer in site.ancestors() if outer.is_loop) is not loop.site
+    def _study(self, frame: Frame, loop: Loop) -> None:
+        """Mark the step's first statement, and those after its update that may do something before they fail."""
+        sites, own = frame.scope.sites, loop.site
+        first = next(site for site in sites[own.index + 1 :] if site.arm == "body" and site.parent is own)
+        last = self._last_training[own] = min(self._trace.roles.training_span(loop, frame)[1], own.last)
+        for site in sites[last + 1 : own.last + 1]:
+            is_rare = site.is_conditional or site.parent is not own
+            is_in_an_inner_loop = next(outer for outer in site.ancestors() if outer.is_loop) is not own
             site.is_watched = not is_in_an_inner_loop and (is_rare or site.frees or not site.is_atomic)
-        head = frame.scope.sites[loop.site.index + (loop.site.kind == "For") : last + 1]
-        names = frozenset().union(*(_names_of(site, is_whole=False) for site in head))
-        part = self._repeated[loop.site] = _Repeated(names - liveness.scratch_names(frame.scope, loop.site))
-        return part
+        first.is_watched = True
+        names = frozenset().union(*(_names_of(site, is_whole=False) for site in sites[first.index : last + 1]))
+        scratch, targets = liveness.scratch_names(frame.scope, own), liveness.targets(own)
+        changes_them = bool(targets & changed_in_place([own.node]))
+        self._steps[first] = _Step(_Repeated(names - scratch - targets), targets, scratch - targets, changes_them)
+
+    def _step_begins(self, frame: Frame, site: Site) -> None:
+        self._point = self._step_point = None
+        step = self._steps[site]
+        if not self._is_affordable(step.head):
+            return
+        point = self._step_point = self._repeated_point(frame, site.index, step.head)
+        point.scratch, batch = step.scratch, frame.lookup(step.targets)
+        point.keep(frame, batch)
+        parts = _roots(batch)
+        if step.changes_its_batch or any(type(part) is not torch.Tensor for part in parts.values()):
+            covered = {identity for image in point.images for identity in image.objects}
+            point.images.append(BeforeImage(self._trace.registry, parts, covered))
+            point.images[-1].take()
+        else:
+            point.watch(parts)
+        self._note_cost(step.head)
 
     def _after_the_update(self, frame: Frame, site: Site, step: Loop) -> None:
         if not site.is_watched:
@@ -187,8 +220,10 @@ class RestorePoints:
                 point.is_complete = site.is_atomic
         elif point and (sys.exception() or not (self._moves_on or point.has_new_weights(reads_them=False))):
             self._renew(point, frame, part)
+            self._note_cost(part)
         else:
             point = self._repeated_point(frame, site.index, part) if sys.exception() is None else None
+            self._note_cost(part)
         self._point, self._top = point, top
         self._moves_on = site.writes or site.frees or (point is not None and point.random is None)
 
@@ -197,7 +232,7 @@ class RestorePoints:
         part.count += 1
         return part.count <= _ALWAYS_IMAGED or part.cost < _LARGEST_SHARE * (part.last_time - earlier)
 
-    def _repeated_point(self, frame: Frame, statement: int | None, part: _Repeated) -> RestorePoint:
+    def _repeated_point(self, frame: Frame, statement: int, part: _Repeated) -> RestorePoint:
         # Objects appear as the run goes on, such as an optimizer's state, so it is searched anew, ever more rarely.
         if part.random is None or part.count & (part.count - 1) == 0:
             part.random = RandomMark(self._trace.rng)
@@ -206,19 +241,22 @@ class RestorePoints:
         return point
 
     def _renew(self, point: RestorePoint, frame: Frame, part: _Repeated) -> None:
-        is_due = part.image is None or part.count & (part.count - 1) == 0
-        if is_due:
+        if part.image is None or part.count & (part.count - 1) == 0:
             assert self._trace.step
             names = part.names | self._trace.journal.names_behind(frame, part.names)
             part.with_globals = names - liveness.scratch_names(frame.scope, self._trace.step.site)
-            part.image = BeforeImage(self._trace.registry, _roots(frame.lookup(part.with_globals)))
+            roots = _roots(frame.lookup(part.with_globals))
+            drawn = (self._trace.iterators.find(value) for value in list(roots.values()))
+            roots |= {f"loader {n}": one.source for n, one in enumerate(drawn) if one and one.source is not None}
+            part.image = BeforeImage(self._trace.registry, roots)
         assert part.image
         part.image.take()
         point.images.append(part.image)
         point.unchecked |= part.with_globals
         point.keep(frame, frame.lookup(part.names | part.with_globals))
-        if not is_due:
-            part.cost = min(_now() - part.last_time, 1.2 * part.cost or 1.0)  # one slow moment must not end it
+
+    def _note_cost(self, part: _Repeated) -> None:
+        part.cost = min(_now() - part.last_time, 1.2 * part.cost or 1.0)  # one slow moment must not end the imaging
 
 
 def _names_of(site: Site, *, is_whole: bool = True) -> frozenset[str]:
@@ -236,9 +274,3 @@ def _is_large(value: object) -> bool:
     if kind in (Kind.TENSOR, Kind.ARRAY):
         return kinds.is_lazy(value) or fingerprint.byte_count(value) > SMALL or bool(getattr(value, "grad_fn", None))
     return value is not UNBOUND and kind not in (Kind.SCALAR, Kind.VALUE, Kind.CODE, Kind.IGNORED, Kind.FILE)
-
-
-def _changes_its_batch(step: Loop) -> bool:
-    """In place, where the batch may be the data itself. Repeating the step would change it twice."""
-    target = getattr(step.site.node, "target", None)
-    return bool(target and not step.over_loader and {*names_bound([target])} & changed_in_place([step.site.node]))

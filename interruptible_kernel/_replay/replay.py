@@ -412,6 +412,8 @@ class Replay:
         for open_frame in frames:
             open_frame.is_replayed = False
             self._trace.set_pace(open_frame)
+        if self._trace.watcher and self._trace.step and self._trace.step_frame:
+            self._trace.watcher.loop_opens(self._trace.step_frame, self._trace.step)
 
     def _guarded(self, action: Callable[[], None]) -> None:
         try:

@@ -82,7 +82,7 @@ class Checkpointer:
         """Call while the run is turned back to the point."""
         with self._saving():
             earlier = Earlier(None, point.draws, point.random.workers if point.random else None)
-            snapshot = self._of_position(earlier, repeat_pass=point.statement is None)
+            snapshot = self._of_position(earlier)
             snapshot.record.statement = point.statement
             snapshot.record.problems += [problem] * bool(problem)
             self._saver.save(snapshot, in_background=False)

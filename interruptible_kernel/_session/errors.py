@@ -66,7 +66,7 @@ class ErrorSaver:
         self._points.release()
 
     def _save(self, point: RestorePoint) -> bool:
-        is_in_a_step = point.statement is None
+        is_in_a_step = point.scratch is not None
         if point.has_new_weights(reads_them=True) or (is_in_a_step and not self._trace.journal.steps):
             return False
         with point.restored() as lost:

@@ -239,7 +239,7 @@ class Session:
         trace.listener = self._safe_points = SafePoints(
             trace, baseline, self._checkpointer, self.saver, self.status, self._collector, self.monitor, self._ranks
         )
-        self._tracer.statements.unbinding = Unbinding(trace, baseline)
+        trace.unbinding = Unbinding(self.registry, baseline, control)
         protect_earlier_workers([*self.registry.namespace.values(), *(tracked.get() for tracked in baseline.objects)])
         code = self.registry.cell = self._tracer.compile(self._cell)
         if resume is None:

@@ -13,7 +13,7 @@ def scratch_names(scope: Scope, loop: Site) -> frozenset[str]:
     """Names that each pass of `loop` assigns before it reads them."""
     if loop.comprehension:
         return frozenset()
-    assigned, carried = set(_targets(loop)), set(loop.reads if isinstance(loop.node, ast.While) else ())
+    assigned, carried = set(targets(loop)), set(loop.reads if isinstance(loop.node, ast.While) else ())
     _scan(scope, loop, assigned, carried)
     return frozenset((loop.all_binds | assigned) - carried - _only_sometimes(scope, loop, assigned))
 
@@ -25,12 +25,12 @@ def read_outside(scope: Scope, loop: Site) -> frozenset[str]:
     for site in scope.sites:
         if not loop.holds(site):
             own = [outer for outer in site.ancestors() if outer.is_loop and not outer.holds(loop)]
-            fresh = frozenset().union(*(scratch_names(scope, outer) | _targets(outer) for outer in own))
+            fresh = frozenset().union(*(scratch_names(scope, outer) | targets(outer) for outer in own))
             found |= site.reads - fresh
     return frozenset(found)
 
 
-def _targets(loop: Site) -> frozenset[str]:
+def targets(loop: Site) -> frozenset[str]:
     parts = walk_scope([loop.node.target]) if isinstance(loop.node, ast.For | ast.comprehension) else ()
     return frozenset(part.id for part in parts if isinstance(part, ast.Name))
 
@@ -45,14 +45,14 @@ def _scan(scope: Scope, block: Site, assigned: set[str], carried: set[str]) -> N
         carried |= site.reads - known - _comprehension_targets(scope, site)
         known |= site.binds
         enters_always = isinstance(site.node, ast.With | ast.Try | ast.If)
-        _scan(scope, site, known if enters_always else known | _targets(site), carried)
+        _scan(scope, site, known if enters_always else known | targets(site), carried)
     if isinstance(block.node, ast.If):
         assigned |= arms.get("body", set()) & arms.get("orelse", set())
 
 
 def _comprehension_targets(scope: Scope, site: Site) -> frozenset[str]:
     inner = scope.sites[site.index + 1 : site.last + 1] if not site.is_compound else []
-    return frozenset().union(*(_targets(part) for part in inner))
+    return frozenset().union(*(targets(part) for part in inner))
 
 
 def _only_sometimes(scope: Scope, loop: Site, assigned: set[str]) -> frozenset[str]:

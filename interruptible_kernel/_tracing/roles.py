@@ -8,6 +8,7 @@ corrected if a training loop turns up inside it.
 from __future__ import annotations
 
 import ast
+import builtins
 import types
 import weakref
 from collections.abc import Mapping
@@ -92,6 +93,9 @@ class Roles:
         """The indexes of the step's first and last statements that train."""
         if step.site not in self._training_span:
             names, body = frame.visible(), frame.scope.sites[step.site.index + 1 : step.site.last + 1]
+            known = {*names, *vars(builtins), *step.site.all_binds}
+            # `shed.step()` is a mistake, and not the update that it looks like.
+            body = [site for site in body if site.kind != "Expr" or site.reads <= known or site.last > site.index]
             each = ((site, self.reader.of_code(site.header, names, frame.scope.module)) for site in body)
             training = [site.index for site, effects in each if effects.trains or effects.update]
             self._training_span[step.site] = (

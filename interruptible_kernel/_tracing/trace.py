@@ -19,6 +19,7 @@ from .journal import Journal
 from .protocols import Listener, ReplayHooks, StatementWatcher
 from .roles import Roles
 from .temporary_folders import TemporaryFolders
+from .unbinding import Unbinding
 
 
 class Trace:
@@ -29,6 +30,7 @@ class Trace:
         self.listener: Listener
         self.replay: ReplayHooks | None = None
         self.watcher: StatementWatcher | None = None
+        self.unbinding: Unbinding | None = None
         self.rng = RandomState(registry)
         self.loaders = self.rng.loaders
         self.iterators = NamedIterators(self.rng)
@@ -60,7 +62,7 @@ class Trace:
         self.iterators.on_error = self.rng.on_progress = None
         self.frame = Frame(self.frame.stack()[0].scope, None, None)
         self.iterators = self.journal.iterators = NamedIterators(self.rng)
-        self.step = self.step_frame = self.replay = self.watcher = self.item = self.loss = None
+        self.step = self.step_frame = self.replay = self.watcher = self.unbinding = self.item = self.loss = None
 
     def begin_stepping(self) -> None:
         if not self.has_stepped:

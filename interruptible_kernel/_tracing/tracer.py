@@ -28,6 +28,6 @@ class Tracer:
         return rewriter.link(compile(rewriter.cell(), cell.filename, "exec", cell.flags, dont_inherit=True))
 
     def release(self) -> None:
-        self.statements.before_statement = self.statements.unbinding = None
+        self.statements.before_statement = None
         for part in (self.trace, self.comprehensions, self.calls):
             part.release()

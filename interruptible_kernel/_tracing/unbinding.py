@@ -11,13 +11,16 @@ from __future__ import annotations
 import weakref
 
 from .. import _text
+from .._control.control import Control
 from .._source.sites import Site
 from .._state import fingerprint
+from .._state.object_registry import ObjectRegistry, TrackedObject
 from .._state.objects import kinds
 from .._state.objects.kinds import Kind
+from .._state.samples import SMALL
 from .baseline import Baseline
 from .frames import UNBOUND, Frame, Seen, value_at
-from .trace import Trace
+from .journal import objects_of
 
 _WORTH_TELLING = 2**26  # bytes
 
@@ -25,30 +28,33 @@ _WORTH_TELLING = 2**26  # bytes
 class Unbinding:
     """Is told of each statement outside a step."""
 
-    def __init__(self, trace: Trace, baseline: Baseline) -> None:
-        self._trace, self._baseline = trace, baseline
-        self._is_due = False
+    def __init__(self, registry: ObjectRegistry, baseline: Baseline, control: Control) -> None:
+        self._registry, self._baseline, self._control = registry, baseline, control
+        self._due: set[Frame] = set()  # those whose latest statement lets go of something
+        self._left: list[TrackedObject] = []  # of functions that have returned
         self._told: set[str] = set()
 
     def before(self, frame: Frame, site: Site) -> None:
-        if self._is_due:
-            self._is_due = False
+        if self._due and (done := {one for one in self._due if one is frame or one.python is None}):
+            self._due -= done
             self._drop_unreachable(frame)
         if site.unbinds:
             variables = frame.lookup({name.partition(".")[0] for name in site.unbinds})
-            self._is_due = any(self._may_hold_more(value_at(name, variables), site) for name in site.unbinds)
+            if any(_may_hold_more(value_at(name, variables), site) for name in site.unbinds):
+                self._due.add(frame)
             if site.frees:
                 self._baseline.forget(site.unbinds)
 
-    def _may_hold_more(self, value: object, site: Site) -> bool:
-        if value is UNBOUND or kinds.kind_of(value) in (Kind.SCALAR, Kind.VALUE):
-            return False
-        return site.frees or self._trace.registry.of(value) is not None
+    def note_return(self, frame: Frame) -> None:
+        """Of a function that trained, whose objects the copy of the loop's end still knows."""
+        self._left += objects_of(frame)
+        self._due.add(frame)
 
     def _drop_unreachable(self, frame: Frame) -> None:
-        registry = self._trace.registry
+        registry = self._registry
         reached = {id(visit.value) for visit in registry.reachable(self._baseline.roots(frame))}
-        for tracked in registry.all():
+        left, self._left = self._left, []
+        for tracked in registry.all() + left:
             value = tracked.get()
             if not isinstance(tracked.get, weakref.ref) and id(value) not in reached and _may_be_large(value):
                 registry.release(tracked)
@@ -67,7 +73,7 @@ class Unbinding:
             seen.held = seen.snapshot[1]  # a copy is kept anyway
         elif (size := fingerprint.byte_count(seen.held)) > _WORTH_TELLING and name not in self._told:
             self._told.add(name)
-            self._trace.control.tell(
+            self._control.tell(
                 f"The earlier `{name}` ({_text.size(size)}) stays in memory, since a resume needs it to run line "
                 f"{site.line} again. To free it, make and use it in a cell above this one."
             )
@@ -77,3 +83,12 @@ def _may_be_large(value: object) -> bool:
     """A short list of numbers is a setting, which a resume still compares."""
     is_flat = isinstance(value, list | tuple) and all(kinds.kind_of(item) is Kind.SCALAR for item in value[:17])
     return not (is_flat and len(value) <= 16)  # type: ignore[arg-type]
+
+
+def _may_hold_more(value: object, site: Site) -> bool:
+    kind = kinds.kind_of(value)
+    if value is UNBOUND or kind in (Kind.SCALAR, Kind.VALUE):
+        return False
+    if kind in (Kind.TENSOR, Kind.ARRAY):
+        return site.frees or kinds.is_lazy(value) or fingerprint.byte_count(value) > SMALL
+    return _may_be_large(value)

@@ -3,7 +3,9 @@
 ipykernel installs Python's default SIGINT handler round each message, and between messages puts back whatever it
 holds in `saved_sigint_handler`. So the idle handler goes there, the waiting cell installs its own, and any other
 cell keeps the default. A cell that starts or resumes a run keeps the idle handler until then, because IPython
-swallows a KeyboardInterrupt in its hooks, and ipykernel sends no reply after one in its own code. Forked children inherit handlers, hence the checks of the process id.
+swallows a KeyboardInterrupt in its hooks, and ipykernel sends no reply after one in its own code.
+
+Forked children inherit handlers, hence the checks of the process id.
 """
 
 from __future__ import annotations

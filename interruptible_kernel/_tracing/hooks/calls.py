@@ -152,6 +152,8 @@ class CallHooks:
         trace.frame = caller = frame.caller
         if frame.serial:
             trace.journal.leave(frame)
+            if trace.unbinding and caller.entry and caller.entry.steps != trace.journal.steps and not caller.loops:
+                trace.unbinding.note_return(frame)
         if caller.entry:
             worked = trace.journal.work != frame.work
             caller.entry.calls.append(Call(frame.scope.name, worked, frame.value if worked else None))

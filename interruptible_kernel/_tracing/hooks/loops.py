@@ -35,7 +35,7 @@ class LoopHooks:
         else:
             trace.open_entries(frame)
             trace.start_loop(frame, loop, source)
-        if trace.watcher and loop.role is not _OUTER and not (frame.quick or trace.replay):
+        if trace.watcher and not trace.replay and (loop.role is _STEP or not (frame.quick or loop.role is _OUTER)):
             trace.watcher.loop_opens(frame, loop)
         frame.loops.append(loop)
         if loop.role is not _OUTER and not trace.replay:
@@ -80,11 +80,8 @@ class LoopHooks:
         loop.passes += 1
         loop.is_inside = True
         loop.pass_id, loop.pass_work, loop.pass_backwards = next(journal.serials), journal.work, trace.backwards
-        if loop.role is _STEP:
-            if not trace.has_stepped:
-                trace.begin_stepping()
-            if trace.watcher:
-                trace.watcher.step_begins(frame, loop)
+        if not trace.has_stepped and loop.role is _STEP:
+            trace.begin_stepping()
         return True
 
     def has_item(self) -> bool:
@@ -175,7 +172,7 @@ class LoopHooks:
         loop = frame.loops[-1]
         if loop.role is not _INNER:
             error = sys.exception()
-            if error is not loop.handled and isinstance(error, Exception) and not trace.replay:
+            if error is not loop.handled and isinstance(error, Exception) and not (trace.replay or loop.has_ended):
                 trace.listener.error_leaves(frame, loop, error)
             is_returning = error is loop.handled and trace.journal.work != loop.pass_work
             if loop.is_inside and is_returning and not trace.replay:

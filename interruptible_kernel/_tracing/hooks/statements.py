@@ -10,7 +10,6 @@ from ..._source.sites import Site
 from ..frames import Frame
 from ..protocols import Unwind
 from ..trace import Trace
-from ..unbinding import Unbinding
 from .loops import LoopHooks
 
 
@@ -19,7 +18,6 @@ class StatementHooks:
 
     def __init__(self, trace: Trace, loops: LoopHooks) -> None:
         self.before_statement: Callable[[], None] | None = None
-        self.unbinding: Unbinding | None = None
         self._trace, self._loops = trace, loops
 
     def at(self, site: Site) -> bool:
@@ -41,8 +39,8 @@ class StatementHooks:
         trace.journal.end(frame)
         if trace.watcher and not trace.unwinding:
             trace.watcher.before(frame, site)
-        if self.unbinding and not frame.quick:
-            self.unbinding.before(frame, site)
+        if trace.unbinding and not frame.quick:
+            trace.unbinding.before(frame, site)
         if site.kind == "Break":
             self._loops.breaking(frame, site)
         elif not trace.unwinding and (not frame.quick or (site.notable and self._records_builders(frame))):
