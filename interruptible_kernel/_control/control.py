@@ -59,6 +59,7 @@ class Control:
         self.wanted_since = 0.0
         self.is_forced = False
         self.is_torn = False  # a forced stop has cut a step short
+        self.has_an_error_coming = False  # sent by a signal handler, and not yet raised
         self.can_abort = True  # until the first step, an interrupt ends the cell as it would without us
         self.counter: StepCounter | None = None  # for a run in this process
         self.activity = "starting"

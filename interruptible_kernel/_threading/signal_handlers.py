@@ -23,7 +23,7 @@ from .._control import threads
 from .._control.control import Control
 from .._control.status import State
 from .._health import stacks
-from .._owner import is_user_file
+from .._owner import is_our_file, is_user_file
 from .._patches import Handler, replace_attribute
 from . import main_thread
 
@@ -114,6 +114,8 @@ class SignalHandlers:
         try:
             handler(number, sys._current_frames().get(self._thread.ident or 0, frame))
         except BaseException as error:
+            if (profile := getattr(sys.getprofile(), "__code__", None)) and is_our_file(profile.co_filename):
+                sys.setprofile(None)  # see `raise_in`
             arrived = threading.Event()
             is_sent = self._raise(error, arrived)
             threading.Thread(target=self._see_it_arrive, args=(error, arrived, is_sent), daemon=True).start()
@@ -122,12 +124,14 @@ class SignalHandlers:
         """Not while the run is paused or saving, when none of the user's code is there to catch it."""
 
         def itself(cls: type) -> BaseException:
+            self._control.has_an_error_coming = False
             arrived.set()
             return error
 
         with self._control.lock:
             can_raise = self._control.state is State.running and self._control.activity != "saving"
             if can_raise and not self._is_over:
+                self._control.has_an_error_coming = True
                 # Only a class can be sent, and this one makes the error itself.
                 threads.raise_in(self._thread, type(type(error).__name__, (type(error),), {"__new__": itself}))
         return can_raise or self._is_over

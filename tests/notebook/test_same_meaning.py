@@ -82,7 +82,7 @@ def test_context_variables_carry_in_and_back_out(kernel):
     kernel.must("import contextvars; tag = contextvars.ContextVar('tag'); tag.set('before')")
     cell = "inside = tag.get(None); tag.set('after')"
     after = f"get_ipython().run_cell_magic('train', '', {cell!r}) or tag.get()"
-    assert kernel.value(f"tag.set('before') and 0, {after}, inside") == (0, "after", "before")
+    assert kernel.value(f"not tag.set('before'), {after}, inside") == (False, "after", "before")
 
 
 def test_the_cell_has_an_event_loop_and_its_tasks_go_on(kernel):
