@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from .._source.sites import Site
 from .._state.objects import kinds
 from .._state.objects.kinds import Kind
 from .._tracing.frames import UNBOUND, Frame
@@ -57,6 +56,12 @@ class RestorePoint:
         """Variables that are about to be used. Only the first value of each counts."""
         for name, value in values.items():
             self._bindings.setdefault((frame, name), value)
+
+    def add_image(self, roots: Mapping[str, object]) -> None:
+        if roots:
+            covered = {identity for image in self.images for identity in image.objects}
+            self.images.append(BeforeImage(self._trace.registry, roots, covered))
+            self.images[-1].take()
 
     def watch(self, tensors: Mapping[str, Any]) -> None:
         """Cheaper than an image, for tensors that are not expected to change."""
@@ -122,8 +127,3 @@ def _may_have_changed(value: object, kind: Kind) -> bool:
     if kind is Kind.TENSOR:
         return not (kinds.is_lazy(value) or value.is_inference()) and value._version > 0  # type: ignore[attr-defined]
     return may_change(value, kind)
-
-
-def top_statement(site: Site, loop: Site) -> Site:
-    """The statement of the loop's own body that holds the site."""
-    return next((one for one in (site, *site.ancestors()) if one.parent is loop), site)

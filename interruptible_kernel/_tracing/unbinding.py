@@ -15,7 +15,7 @@ from .._control.control import Control
 from .._source.sites import Site
 from .._state import fingerprint
 from .._state.object_registry import ObjectRegistry, TrackedObject
-from .._state.objects import kinds
+from .._state.objects import kinds, members
 from .._state.objects.kinds import Kind
 from .._state.samples import SMALL
 from .baseline import Baseline
@@ -80,9 +80,10 @@ class Unbinding:
 
 
 def _may_be_large(value: object) -> bool:
-    """A short list of numbers is a setting, which a resume still compares."""
-    is_flat = isinstance(value, list | tuple) and all(kinds.kind_of(item) is Kind.SCALAR for item in value[:17])
-    return not (is_flat and len(value) <= 16)  # type: ignore[arg-type]
+    """A few numbers are settings, which a resume still compares."""
+    if type(value) not in (list, tuple, dict) or len(value) > 16:  # type: ignore[arg-type]
+        return True
+    return any(kinds.kind_of(part) is not Kind.SCALAR for part in members.parts(value, kinds.kind_of(value)).values())
 
 
 def _may_hold_more(value: object, site: Site) -> bool:
@@ -91,4 +92,4 @@ def _may_hold_more(value: object, site: Site) -> bool:
         return False
     if kind in (Kind.TENSOR, Kind.ARRAY):
         return site.frees or kinds.is_lazy(value) or fingerprint.byte_count(value) > SMALL
-    return _may_be_large(value)
+    return site.frees or _may_be_large(value)

@@ -1,0 +1,27 @@
+"""Decides whether some precaution is worth its time, where the code that it guards runs very often."""
+
+from __future__ import annotations
+
+import time
+
+_LARGEST_SHARE = 0.02  # of the time since it was last asked for
+
+
+class Budget:
+    """Most mistakes show in a statement's first executions, so those are always allowed."""
+
+    __slots__ = ("_always", "_asked_at", "_cost", "count")
+
+    def __init__(self, always: int) -> None:
+        self.count, self._always = 0, always
+        self._cost = self._asked_at = 0.0
+
+    def allows(self) -> bool:
+        earlier, self._asked_at = self._asked_at, time.perf_counter()
+        self.count += 1
+        return self.count <= self._always or self._cost < _LARGEST_SHARE * (self._asked_at - earlier)
+
+    def note_done(self) -> None:
+        """One slow moment must not end it for good, so the cost rises only slowly."""
+        taken = time.perf_counter() - self._asked_at
+        self._cost = min(taken, 1.2 * self._cost) if self._cost else taken
