@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import errno
 import math
+import os
 import re
+import stat
 from dataclasses import dataclass
 from pathlib import Path
 
+from .. import _text
 from .._errors import BadInput
 
 DEFAULT_FOLDER = "train_runs"
 UNNAMED_NOTEBOOK = "notebook"
 
-_DURATION = re.compile(r"(\d+\.?\d*|\.\d+) *(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?)", re.I)
-_STEPS = re.compile(r"(\d[\d_]*) *(steps?)?", re.I)
+_DURATION = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+) *(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?)", re.I | re.A)
+_STEPS = re.compile(r"(\d[\d_]{0,17}) *(steps?)?", re.I | re.A)
 _NAME = re.compile(r"\w[\w.+=-]*( [\w.+=-]+)*")
 _RESERVED = re.compile(r"(checkpoints|con|prn|aux|nul|com\d|lpt\d)|.*\.", re.I)
+_LONGEST_PART, _LONGEST_PATH = 255, 3500  # bytes; a checkpoint's own path has to fit under the system's 4,096
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,13 @@ class Options:
         return self.folder / self.notebook / self.name
 
 
+def verb_line(verb: str, options: Options) -> str:
+    """A `%train` line that finds this run's files, in a new kernel too."""
+    name = "" if options.name == Options.name and verb == "list" else f" {_text.argument(options.name)}"
+    folder = _text.path(options.folder)
+    return f"%train {verb}{name}" + ("" if folder == DEFAULT_FOLDER else f" --dir {_text.argument(folder)}")
+
+
 def parse_every(text: str) -> Every:
     text = text.strip()
     if text.lower() == "off":
@@ -68,7 +80,7 @@ def parse_every(text: str) -> Every:
         return Every(steps, None, stretches=False)
     if seconds := _seconds(text):
         return Every(None, seconds, stretches=False)
-    raise BadInput(f"`--every` cannot be {text!r}. Give steps (`200`), a time (`90s`, `5m`, `1.5h`) or `off`.")
+    raise BadInput(f"`--every` cannot be {_shown(text)}. Give steps (`200`), a time (`90s`, `5m`, `1.5h`) or `off`.")
 
 
 def parse_stall(text: str) -> float:
@@ -77,28 +89,51 @@ def parse_stall(text: str) -> float:
         return math.inf
     if seconds := _seconds(text) or _seconds(text + "s"):
         return seconds
-    raise BadInput(f"`--stall` cannot be {text!r}. Give a time (`30s`, `5m`) or `off`.")
+    raise BadInput(f"`--stall` cannot be {_shown(text)}. Give a time (`30s`, `5m`) or `off`.")
 
 
-def parse_count(flag: str, text: str, least: int) -> int:
-    if not (text.isascii() and text.isdecimal()) or int(text) < least:
-        raise BadInput(f"`{flag}` cannot be {text!r}. Give a whole number from {least} up, as in `{flag} {least + 2}`.")
+def parse_count(flag: str, text: str, least: int, most: int = 10**9) -> int:
+    is_number = text.isascii() and text.isdecimal()
+    if is_number and (len(text) > 100 or int(text) > most):
+        raise BadInput(f"`{flag}` cannot be {_shown(text)}. The most that it takes is {most}.")
+    if not is_number or int(text) < least:
+        raise BadInput(
+            f"`{flag}` cannot be {_shown(text)}. Give a whole number from {least} up, as in `{flag} {least + 2}`."
+        )
     return int(text)
+
+
+def parse_path(text: str) -> Path:
+    """An absolute path that the system can be asked about. It need not exist."""
+    try:
+        path = Path(text).expanduser().absolute()
+        fault = _fault_of(path)
+    except RuntimeError:
+        fault = f"there is no home folder for {_shown(Path(text).parts[0])}. For one in your own, begin with `~/`"
+    except ValueError:
+        fault = "it holds a character that no path can"
+    except FileNotFoundError:
+        fault = "the working folder has been deleted. Change to another with `%cd ~`"
+    if fault:
+        raise BadInput(f"{_shown(text)} cannot be used as a path: {fault}.")
+    return path
 
 
 def parse_variables(flag: str, text: str) -> tuple[str, ...]:
     names = tuple(dict.fromkeys(filter(None, (name.strip() for name in text.split(",")))))
     for name in names:
         if not all(part.isidentifier() for part in name.split(".")):
-            raise BadInput(f"`{flag}` takes names of variables, and {name!r} is not one. For example: `{flag} a,b`.")
+            raise BadInput(
+                f"`{flag}` takes names of variables, and {_shown(name)} is not one. For example: `{flag} a,b`."
+            )
     return names
 
 
 def check_name(name: str) -> str:
     if not _NAME.fullmatch(name) or _RESERVED.fullmatch(name) or len(name.encode()) > 100:
         raise BadInput(
-            f"{name!r} cannot name a run, because it also names the run's folder. Use letters, digits, `-`, `_` "
-            "and `.`, as in `%%train resnet-18`. To choose where runs are kept, use `--dir PATH`."
+            f"{_shown(name)} cannot name a run, because it also names the run's folder. Use up to 100 letters, digits, "
+            "`-`, `_` and `.`, as in `%%train resnet-18`. To choose where runs are kept, use `--dir PATH`."
         )
     return name
 
@@ -108,6 +143,22 @@ def notebook_folder(file: str) -> str:
     stem = re.split(r"[\\/]", file)[-1].removesuffix(".ipynb")
     stem = re.sub(r'[<>:"|?*\x00-\x1f]', "_", stem).strip(". ")[:100]
     return f"{stem}_" if _RESERVED.fullmatch(stem) else stem or UNNAMED_NOTEBOOK
+
+
+def _fault_of(path: Path) -> str:
+    encoded = os.fsencode(path)
+    if len(encoded) > _LONGEST_PATH or any(len(os.fsencode(part)) > _LONGEST_PART for part in path.parts):
+        return "it is too long"
+    try:
+        mode = path.stat().st_mode
+    except OSError as error:
+        return "" if error.errno in (errno.ENOENT, errno.ENOTDIR) else _text.cause(error).lower()
+    # Reading a pipe or a device may never end.
+    return "" if stat.S_ISDIR(mode) or stat.S_ISREG(mode) else "it is neither a file nor a folder"
+
+
+def _shown(text: str) -> str:
+    return repr(_text.clip(text))
 
 
 def _seconds(text: str) -> float | None:

@@ -18,6 +18,7 @@ AFTER_EACH_WRITE = "__import__('interruptible_kernel').get()._runner.saver.wait(
         ("%%train --res\n{}", "has no option `--res`"),
         ("%%train --every 5x\n{}", "`90s`"),
         ("%%train --every 0\n{}", "`90s`"),
+        ("%%train --every 5\N{LATIN SMALL LETTER LONG S}\n{}", "`90s`"),
         ("%%train --every\n{}", "needs a value"),
         ("%%train --keep 0\n{}", "from 1 up"),
         ("%%train --resume=yes\n{}", "takes no value"),
@@ -45,6 +46,38 @@ def test_bad_input_gets_a_short_message_and_harms_nothing(kernel, cell, advice):
     assert len(text.splitlines()) <= 3
     assert kernel.ticks == 0
     assert not (kernel.folder / "train_runs").exists()
+
+
+ODD = {
+    "no such user": "~nobody-at-all/x",
+    "a long name": "x" * 5000,
+    "a long path": "x/" * 5000,
+    "a long number": "9" * 5000,
+    "a long time": "9" * 5000 + "s",
+    "a null": "a/\0",
+    "half a character": "a/\ud800",
+    "a loop of links": "./loop",
+    "a pipe": "./pipe",
+}
+
+
+def test_every_flag_and_verb_refuses_odd_values_in_a_few_words(kernel):
+    flags = ["--from", "--dir", "--every", "--stall", "--keep", "--nproc", "--isolate --retries", ""]
+    verbs = ["load", "list", "clean", "status", "resume", "doctor", "list --dir", "load --dir", "clean --dir"]
+    kernel.must(f"""
+from interruptible_kernel._errors import BadInput
+os.symlink("loop", "loop"), os.mkfifo("pipe")
+def is_refused(magic, *arguments):
+    try:
+        magic(*arguments)
+    except Exception as error:
+        return isinstance(error, BadInput) and len(str(error)) < 500
+# Called directly, since IPython takes long to look for `$` in so long a line.
+cell_magic, line_magic, odd = get_ipython().find_cell_magic("train"), get_ipython().find_line_magic("train"), {ODD!a}
+missed = [(f, k) for f in {flags} for k in odd if not is_refused(cell_magic, f + " " + odd[k], "pass")]
+missed += [(v, k) for v in {verbs} for k in odd if not is_refused(line_magic, v + " " + odd[k])]
+""")
+    assert kernel.value("missed") == []
 
 
 def test_a_second_run_is_refused_beside_a_running_one_and_stops_a_paused_one(kernel):

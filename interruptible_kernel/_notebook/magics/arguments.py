@@ -29,7 +29,7 @@ def split(line: str) -> list[str]:
     try:
         return list(lexer)
     except ValueError:
-        raise BadInput(f"A quotation mark is not closed in: {line}") from None
+        raise BadInput(f"A quotation mark is not closed in: {_text.clip(line, 200)}") from None
 
 
 def parse(tokens: list[str], command: str, known: Mapping[str, str]) -> Arguments:
@@ -42,7 +42,7 @@ def parse(tokens: list[str], command: str, known: Mapping[str, str]) -> Argument
             continue
         flag, has_value, value = token.partition("=")
         if flag not in known:
-            raise BadInput(f"`{command}` has no option `{flag}`. {suggestion(flag, known, 'It takes')}")
+            raise BadInput(f"`{command}` has no option `{_text.clip(flag)}`. {suggestion(flag, known, 'It takes')}")
         if flag in flags:
             raise BadInput(f"`{flag}` is given twice. Keep one.")
         if known[flag] and not has_value and pending and not pending[0].startswith("--"):
@@ -55,9 +55,8 @@ def parse(tokens: list[str], command: str, known: Mapping[str, str]) -> Argument
             raise BadInput(f"`{flag}` takes no value: write just `{flag}`.")
         flags[flag] = value
     if len(words) > 1:
-        raise BadInput(
-            f"`{command}` takes one name, and got {_text.names(words)}. Put quotes round a name or path with spaces."
-        )
+        got = _text.names(map(_text.clip, words))
+        raise BadInput(f"`{command}` takes one name, and got {got}. Put quotes round a name or path with spaces.")
     return Arguments(words, flags)
 
 

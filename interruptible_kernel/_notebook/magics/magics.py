@@ -139,9 +139,10 @@ class TrainMagics(Magics):
         every = flags.get("--every", self.every)
         source = _path(flags["--from"]) if "--from" in flags else None
         if source and not source.exists():
-            raise BadInput(f"There is no {_text.path(source)}. `%train list` shows the checkpoints on disk.")
+            shown, listing = _text.clip(_text.path(source), 300), run_options.verb_line("list", self._place(given))
+            raise BadInput(f"There is no {shown}. `{listing}` shows the checkpoints on disk.")
         isolate = "--isolate" in flags or self.isolate
-        ranks = run_options.parse_count("--nproc", flags["--nproc"], 1) if "--nproc" in flags else 0
+        ranks = run_options.parse_count("--nproc", flags["--nproc"], 1, most=256) if "--nproc" in flags else 0
         if "--retries" in flags and not (isolate or ranks):
             raise BadInput("`--retries` needs `--isolate` or `--nproc`: a crash in a thread takes the kernel with it.")
         return dataclasses.replace(
@@ -254,6 +255,4 @@ class TrainMagics(Magics):
 
 
 def _path(text: str) -> Path:
-    if "\0" in text:
-        raise BadInput("A path cannot hold a null character.")
-    return Path(text).expanduser().absolute()
+    return run_options.parse_path(text)
