@@ -12,6 +12,44 @@ from . import limits, resources
 from .workers import ITEM_NOTE, WorkerReport, item_in
 
 _DOCTOR = "`%train doctor LOADER`, with your loader's name,"
+# torch refuses each of these options without workers.
+NO_WORKERS = "`num_workers=0`, with no `persistent_workers`, `prefetch_factor`, `timeout` or `multiprocessing_context`"
+
+_OWN_THREAD = "`%%train` runs its cell in a thread of its own"
+# The error's words, the cause and the cure. The first that matches counts.
+_THREAD_BOUND = [
+    (
+        r"SQLite objects created in a thread",
+        f"{_OWN_THREAD}, and a `sqlite3` connection serves only the thread that opened it.",
+        "open it with `sqlite3.connect(..., check_same_thread=False)`; or open it in this cell, if no other uses it.",
+    ),
+    (
+        r"(attached|bound|belongs) to a different (event )?loop",
+        f"{_OWN_THREAD}, with its own event loop. A future, task, lock, queue or client that an earlier cell has "
+        "made or used belongs to the kernel's loop.",
+        "make it in this cell; or `await` it in an earlier cell, and use only its result here.",
+    ),
+    (
+        r"main thread is not in main loop|Calling Tcl from different|GUI .*outside (of )?the main thread",
+        f"{_OWN_THREAD}, and windows (Tk, Qt, macOS) can be used only from the main thread.",
+        "for Matplotlib, run `%matplotlib inline` first. Move other calls to a window into a cell of their own.",
+    ),
+    (
+        r"[Cc]annot switch to a different thread",
+        f"{_OWN_THREAD}, and a greenlet (as in gevent, or Playwright's sync API) runs only in the thread that made it.",
+        "make it, or the client that uses it, in this cell.",
+    ),
+    (
+        r"(?i)\b(only|must|outside|not)\b.*\bmain thread|main thread only",
+        f"{_OWN_THREAD}, and that call works only in the main thread.",
+        "move the call into a cell without `%%train`, before or after this one.",
+    ),
+    (
+        r"(?i)\b(created|used|called|accessed)\b.*\b(same|different|another|other|wrong) thread|is unsendable",
+        f"{_OWN_THREAD}, and that object serves only the thread that made it.",
+        "make it in this cell.",
+    ),
+]
 
 
 @dataclass
@@ -57,6 +95,7 @@ def explain(error: BaseException, evidence: Evidence) -> Diagnosis | None:
     observed = " ".join([said, *map(str, dead)]) if not dead else "\n".join(map(str, dead))
     return (
         _out_of_memory(error, said)
+        or _of_the_thread(error, said)
         or (in_loader and _of_message(f"{error} {error.__cause__} {lost}", observed))
         or (in_loader and dead and _of_death(dead[0], observed, evidence))
         or (in_loader and _of_loader(error, text, said))
@@ -94,6 +133,11 @@ def _out_of_memory(error: BaseException, said: str) -> Diagnosis | None:
     return None
 
 
+def _of_the_thread(error: BaseException, said: str) -> Diagnosis | None:
+    text = f"{error}\n{error.__cause__}"
+    return next((Diagnosis(said, *rest) for words, *rest in _THREAD_BOUND if re.search(words, text[-2000:])), None)
+
+
 def _of_message(text: str, observed: str) -> Diagnosis | None:
     sharing = '`torch.multiprocessing.set_sharing_strategy("file_system")`'
     if re.search(r"Too many open files|received 0 items of ancdata", text):
@@ -101,8 +145,8 @@ def _of_message(text: str, observed: str) -> Diagnosis | None:
         return Diagnosis(
             observed + (f" (The limit is {usage.limit:,} descriptors.)" if usage else ""),
             "file descriptors ran out. Each batch from a worker holds one for as long as it is kept.",
-            "keep `batch.clone()` in place of batches, close files that the dataset opens, raise `ulimit "
-            f"-n`, or {sharing}.",
+            "keep a `.clone()` of a batch's tensor in place of the tensor; close files that the dataset opens; raise "
+            f"`ulimit -n` before starting Jupyter; or {sharing}.",
         )
     if "Bad file descriptor" in text:
         return Diagnosis(
@@ -110,8 +154,7 @@ def _of_message(text: str, observed: str) -> Diagnosis | None:
             "something in the dataset closes a descriptor that it does not own, or closes one twice (as some Pillow "
             "releases do with TIFF files). It hits whichever descriptor the worker opened next, so items "
             "look fine alone.",
-            f"{_DOCTOR} finds a setting that cures it; `num_workers=0` avoids it. Upgrade the library "
-            "that reads the files.",
+            f"{_DOCTOR} finds a setting that cures it. Upgrade the library that reads the files.",
         )
     if re.search(r"shared memory|/torch_.*(No space|unable)|unable to (write|resize).*torch_", text):
         return _shared_memory(observed)
@@ -163,7 +206,8 @@ def _of_loader(error: BaseException, text: str, said: str) -> Diagnosis | None:
             "`__len__`, or the sampler, promises more items than there are."
             if is_past_the_end
             else "that item is bad, or the dataset mishandles it.",
-            f"look at `dataset[{item}]`; {_DOCTOR} lists every such item.",
+            f"look at item {item} of the dataset (the whole one, if you have split it); "
+            f"{_DOCTOR} lists every such item.",
         )
     if "collate" in text:
         return Diagnosis(said, "the items of a batch differ in shape or type.", f"{_DOCTOR} names the odd ones.")
@@ -183,7 +227,7 @@ def cannot_cross(observed: str) -> Diagnosis:
         "workers are started by spawn, which pickles the dataset, and a lambda, an open file or a class defined in the "
         "notebook does not survive that.",
         'move the dataset and its functions into a .py file and import them; or `multiprocessing_context="fork"` on '
-        "Linux; or `num_workers=0`.",
+        f"Linux; or {NO_WORKERS}.",
     )
 
 
