@@ -27,30 +27,40 @@ from torch.utils import data
 from .. import _log, _text
 from .._patches import replace_attribute, replace_handler
 
-_FILE_BYTES = 1024
+_FILE_BYTES, _NUMBER_BYTES = 1024, 24
 _TRIAL_SECONDS, _TRIAL_BATCHES = 3.0, 2000  # a short loader is repeated this far, to give a race its chance
 
 
 class ProgressFile:
-    """The item that a child is reading, how many it has read, and the last file that it opened."""
+    """The item that a child is reading, how many it has read, how many workers it has begun, and its last file."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         with open(path, "a+b") as file:
             file.truncate(_FILE_BYTES)
             self._memory = mmap.mmap(file.fileno(), _FILE_BYTES)
-        self.numbers = memoryview(self._memory)[:16].cast("q")
+        self.numbers = memoryview(self._memory)[:_NUMBER_BYTES].cast("q")
 
     def __reduce__(self) -> tuple[object, ...]:
         return ProgressFile, (self.path,)
 
     @property
     def file(self) -> str:
-        return os.fsdecode(self._memory[16:].partition(b"\0")[0])
+        return os.fsdecode(self._memory[_NUMBER_BYTES:].partition(b"\0")[0])
 
     def note_file(self, path: str) -> None:
-        encoded = os.fsencode(path)[: _FILE_BYTES - 17] + b"\0"
-        self._memory[16 : 16 + len(encoded)] = encoded
+        encoded = os.fsencode(path)[: _FILE_BYTES - _NUMBER_BYTES - 1] + b"\0"
+        self._memory[_NUMBER_BYTES : _NUMBER_BYTES + len(encoded)] = encoded
+
+    def note_ready(self) -> None:
+        """The child, or one of its workers, has started. Appending is safe from several processes at once."""
+        with open(self.path.with_suffix(".ready"), "ab") as file:
+            file.write(b".")
+
+    def starting(self) -> int:
+        """How many of those have yet to."""
+        ready = self.path.with_suffix(".ready")
+        return 1 + self.numbers[2] - (ready.stat().st_size if ready.exists() else 0)
 
     def report(self, index: int, problem: str) -> None:
         with open(self.path.with_suffix(".found"), "a") as file:
@@ -59,6 +69,19 @@ class ProgressFile:
     def findings(self) -> list[list[Any]]:
         found = self.path.with_suffix(".found")
         return [json.loads(line) for line in found.read_text().split("\n")[:-1]] if found.exists() else []
+
+
+@dataclass
+class _WorkerStart:
+    """Stands in for `worker_init_fn`."""
+
+    progress: ProgressFile
+    users_own: Callable[[int], None] | None
+
+    def __call__(self, worker: int) -> None:
+        if self.users_own:
+            self.users_own(worker)
+        self.progress.note_ready()
 
 
 @dataclass
@@ -98,6 +121,8 @@ class Subject:
         vars(loader).update(
             _iterator=None, persistent_workers=False, pin_memory=False, prefetch_factor=loader.prefetch_factor or 2
         )
+        if not settings["num_workers"]:
+            loader.timeout = 0
         for name in ("num_workers", "multiprocessing_context"):
             if name in settings:
                 setattr(loader, name, settings[name])
@@ -117,9 +142,10 @@ def in_child(progress: ProgressFile, task: Callable[..., None], *arguments: obje
     def note_files(event: str, details: tuple[object, ...]) -> None:
         if event == "open" and isinstance(details[0], str | os.PathLike):
             path = os.fspath(details[0])
-            if not path.endswith((".py", ".pyc", ".so", ".found")) and not path.startswith(("/proc", "/dev")):
+            if not path.endswith((".py", ".pyc", ".so", ".found", ".ready")) and not path.startswith(("/proc", "/dev")):
                 progress.note_file(path)
 
+    progress.note_ready()
     sys.addaudithook(note_files)
     task(progress, *arguments)
     os._exit(0)
@@ -162,9 +188,13 @@ def read_batches(progress: ProgressFile, subject: Subject, settings: Mapping[str
     started = time.monotonic()
     try:
         loader = subject.with_settings(settings)
+        inner: Any = getattr(loader, "fake_l", loader)
+        inner.worker_init_fn = _WorkerStart(progress, inner.worker_init_fn)
         while True:
+            progress.numbers[2] += inner.num_workers
             for _ in loader:
                 progress.numbers[1] += 1
+            progress.numbers[2] -= progress.starting()  # a worker with nothing to load may have been ended early
             if time.monotonic() - started > _TRIAL_SECONDS or not 0 < progress.numbers[1] < _TRIAL_BATCHES:
                 return
     except Exception as error:

@@ -110,7 +110,13 @@ def explain_hang(workers: list[WorkerReport]) -> Diagnosis | None:
         return _of_message(lost, observed) or Diagnosis(
             observed,
             "a worker could not send its batch, and torch waits for that batch for ever.",
-            "return tensors, arrays and plain data from the dataset, or use `num_workers=0`.",
+            f"return tensors, arrays and plain data from the dataset; or {NO_WORKERS}.",
+        )
+    if any(worker.is_starting for worker in workers):
+        return Diagnosis(
+            observed,
+            "a worker is slow to start: in `worker_init_fn`, or importing, as each does under spawn.",
+            "wait. With `persistent_workers=True` they start once, and not for each pass.",
         )
     if any(worker.batch or worker.stack for worker in workers):
         cause = "the dataset is stuck on an item, at the line above: a slow source, or a lock inherited through fork."

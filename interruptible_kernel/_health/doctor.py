@@ -9,26 +9,30 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.utils import data
 
 from .. import _log, _text
 from .._errors import BadInput
 from . import data_checks, resources, stacks
 from .data_checks import ProgressFile, Subject
+from .diagnosis import NO_WORKERS
 from .workers import start_method
 
 HANG_AFTER = 30.0  # seconds
+START_WITHIN = 300.0  # for a process to import, and to run `worker_init_fn`
+_NEVER_STARTS = "is still starting after {:g} s, in an import or in `worker_init_fn`"
 _MOST_CRASHES = 200  # each costs a new process
 
 _CURES: list[tuple[str, dict[str, object]]] = [
     ('`torch.multiprocessing.set_sharing_strategy("file_system")`', {"sharing": "file_system"}),
     ('`multiprocessing_context="spawn"`', {"multiprocessing_context": "spawn"}),
     ('`multiprocessing_context="fork"`', {"multiprocessing_context": "fork"}),
-    ("`num_workers=0`", {"num_workers": 0}),
+    (NO_WORKERS, {"num_workers": 0}),
 ]
 
 
@@ -42,17 +46,20 @@ class _Child:
         context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         self._process = context.Process(target=data_checks.in_child, args=(self.progress, task, *arguments))  # type: ignore[attr-defined]
         self._process.start()
-        self._seen, self._moved_at = self.progress.numbers.tolist(), time.monotonic()
+        self._seen: list[int] = []
+        self._moved_at = time.monotonic()
 
     def outcome(self) -> str | None:
         """None while it works, nothing if it has finished, else what became of it."""
         code = self._process.exitcode
-        if (now := self.progress.numbers.tolist()) != self._seen:
+        starting = self.progress.starting()
+        if (now := [*self.progress.numbers.tolist(), starting]) != self._seen:
             self._seen, self._moved_at = now, time.monotonic()
         if code is None:
-            return (
-                f"hangs: nothing came for {HANG_AFTER:g} s" if time.monotonic() - self._moved_at > HANG_AFTER else None
-            )
+            waited = time.monotonic() - self._moved_at
+            if starting > 0:
+                return _NEVER_STARTS.format(START_WITHIN) if waited > START_WITHIN else None
+            return f"hangs: nothing came for {HANG_AFTER:g} s" if waited > HANG_AFTER else None
         return (
             f"crashes the process with {stacks.signal_name(-code)}"
             if code < 0
@@ -70,16 +77,8 @@ class Doctor:
     """One examination of a loader or dataset."""
 
     def __init__(self, name: str, subject: Any, show_progress: Callable[[str, int, int | None], None]) -> None:
-        is_loader = isinstance(subject, data.DataLoader) or hasattr(subject, "fake_l")
-        is_dataset = isinstance(subject, data.IterableDataset) or (
-            hasattr(subject, "__getitem__") and hasattr(subject, "__len__")
-        )
-        if not (is_loader or is_dataset) or isinstance(subject, str | bytes | dict):
-            raise BadInput(
-                f"`{name}` is a {type(subject).__name__}, not a loader or a dataset. Try `%train doctor train_loader`."
-            )
         self._name, self._show_progress = name, show_progress
-        self._subject = Subject(subject, subject.dataset) if is_loader else Subject(None, subject)
+        self._subject = Subject(subject, subject.dataset) if is_loader(subject) else Subject(None, subject)
         self._found: dict[tuple[int, str], str] = {}
         self._children: list[_Child] = []
         self._read = 0
@@ -102,7 +101,12 @@ class Doctor:
 
     def _read_items(self) -> None:
         subject = self._subject
-        count = None if subject.is_stream else len(subject.dataset)
+        try:
+            count = None if subject.is_stream else len(subject.dataset)
+        except Exception as error:
+            raise BadInput(
+                f"The items of `{self._name}` cannot be counted: `len()` gives {_text.cause(error)}."
+            ) from None
         lanes = 1 if count is None else max(1, min(4, int(resources.cores()), count // 8))
         bad: set[int] = set()
         for lane in range(lanes):
@@ -167,7 +171,8 @@ class Doctor:
     def _finish(self, label: str, task: Callable[..., None], *arguments: object) -> tuple[_Child, str]:
         child = self._start(task, *arguments)
         while (outcome := child.outcome()) is None:
-            self._show_progress(label, child.progress.numbers[1], None)
+            is_starting = child.progress.numbers[2] > 0 and child.progress.starting() > 0
+            self._show_progress(label + " (workers are starting)" * is_starting, child.progress.numbers[1], None)
             time.sleep(0.02)
         child.end()
         self._children.remove(child)
@@ -197,6 +202,18 @@ class Doctor:
             f"`{self._name}` has {count:,} bad item{'s' * (count > 1)} among {self._read:,} "
             f"read:{_text.bullets(lines, 100)}"
         )
+
+
+def is_loader(value: object) -> bool:
+    return isinstance(value, data.DataLoader) or hasattr(value, "fake_l")
+
+
+def can_examine(value: object) -> bool:
+    if is_loader(value) or isinstance(value, data.Dataset):
+        return True
+    # These have a length and items too, which are layers, keys or columns.
+    is_other = isinstance(value, torch.nn.Module | Mapping | str | bytes) or hasattr(type(value), "iterrows")
+    return not is_other and hasattr(type(value), "__getitem__") and hasattr(type(value), "__len__")
 
 
 def _listed_file(dataset: Any, index: int) -> str:

@@ -35,10 +35,15 @@ class WorkerProbe:
     users_own: Callable[[int], None] | None
 
     def __call__(self, worker: int) -> None:
+        base = Path(self.folder, f"worker-{os.getpid()}")
         with _log.ignoring((OSError, ImportError, AttributeError), "starting a worker's probe"):
-            _start_probe(Path(self.folder, f"worker-{os.getpid()}"))
-        if self.users_own:
-            self.users_own(worker)
+            _start_probe(base)
+        try:
+            if self.users_own:
+                self.users_own(worker)
+        finally:
+            with _log.ignoring(OSError, "noting that a worker has started"):
+                base.with_suffix(".ready").touch()
 
 
 @dataclass(frozen=True)
@@ -51,10 +56,11 @@ class WorkerReport:
     batch: str = ""
     stack: str = ""
     lost_batch: str = ""  # an error while sending, which torch only prints
+    is_starting: bool = False
 
     def __str__(self) -> str:
         if self.exit_code is None:
-            state = self.state
+            state = "is still starting" if self.is_starting else self.state
         else:
             state = (
                 f"was killed by {stacks.signal_name(-self.exit_code)}"
@@ -83,6 +89,11 @@ def read_reports(workers: list[BaseProcess], folder: Path, *, live_stacks: bool 
     return [_report_of(worker, folder / f"worker-{worker.pid}") for worker in workers]
 
 
+def is_starting(worker: BaseProcess, folder: Path) -> bool:
+    """Still importing, as a spawned one has to, or in the user's `worker_init_fn`."""
+    return worker.exitcode is None and folder.exists() and not (folder / f"worker-{worker.pid}.ready").exists()
+
+
 def wait_for_a_death(workers: list[BaseProcess]) -> None:
     """A dying worker's connections break a moment before it has an exit code."""
     deadline = time.monotonic() + _DEATH_SHOWS_WITHIN
@@ -92,7 +103,8 @@ def wait_for_a_death(workers: list[BaseProcess]) -> None:
 
 def forget(folder: Path, except_pids: set[int]) -> None:
     for path in folder.glob("worker-*"):
-        if int(path.stem.partition("-")[2]) not in except_pids:
+        pid = int(path.stem.partition("-")[2])
+        if pid not in except_pids and not psutil.pid_exists(pid):  # a new one is not listed until all have begun
             path.unlink(missing_ok=True)
 
 
@@ -160,6 +172,5 @@ def _report_of(worker: BaseProcess, base: Path) -> WorkerReport:
     stack = stack[inside_worker[0] :] if inside_worker else stack  # a forked worker has its parent's frames too
     if stack and state and not batch and not any(frame.name in ("fetch", "__call__") for frame in stack):
         state, stack = "is idle, waiting for work", []
-    return WorkerReport(
-        worker.pid or 0, worker.exitcode, state, batch, stacks.describe(stack), _text.clip(read(".lost"), 300)
-    )
+    lost, starts = _text.clip(read(".lost"), 300), is_starting(worker, base.parent)
+    return WorkerReport(worker.pid or 0, worker.exitcode, state, batch, stacks.describe(stack), lost, starts)

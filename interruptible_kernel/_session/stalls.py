@@ -15,7 +15,7 @@ from .. import _text
 from .._control.control import Control
 from .._control.status import State
 from .._data import loaders
-from .._health import diagnosis, stacks
+from .._health import diagnosis, stacks, workers
 from .._metrics.progress import Progress
 from .._owner import is_our_file
 from .._tracing.frames import Role
@@ -23,7 +23,9 @@ from .._tracing.trace import Trace
 
 _LEAST_STALL = 30.0  # seconds, by default
 _SLOWER_BY = 10  # than the slowest step so far
-_WORKERS_START_WITHIN = 10.0
+_FIRST_BATCH_WITHIN = 10.0
+_WORKERS_START_WITHIN = 300.0
+_IN_A_LOADER = ("_get_iterator", "_next_data")
 
 
 class StallDetector:
@@ -32,7 +34,7 @@ class StallDetector:
     def __init__(self, control: Control, trace: Trace, progress: Progress, training: threading.Thread) -> None:
         self._control, self._trace, self._progress, self._thread = control, trace, progress, training
         self._sign: object = None
-        self._moved_at = time.monotonic()
+        self._moved_at = self._starting_at = time.monotonic()  # the latter: when workers were last seen to be starting
         self._slowest = 0.0
 
     def check(self) -> None:
@@ -48,23 +50,33 @@ class StallDetector:
             self._sign, self._moved_at = sign, now
             return
         limit = control.options.stall or max(_LEAST_STALL, _SLOWER_BY * self._slowest)
-        if control.activity == "stalled" or now - self._moved_at < limit:
+        if control.activity == "stalled":
             return
         stack = stacks.stack_of(self._thread)
-        awaits_loader = any(frame.name == "_next_data" for frame in stack) or bool(trace.fetching_since)
+        if now - self._moved_at < _WORKERS_START_WITHIN and self._are_workers_starting(stack):
+            self._starting_at = now
+        waited = now - max(self._moved_at, self._starting_at)
+        if waited < limit:
+            return
+        awaits_loader = any(frame.name in _IN_A_LOADER for frame in stack) or bool(trace.fetching_since)
         is_excused = any(
             os.sep + part in frame.filename for frame in stack for part in ("_dynamo/convert", "_inductor")
         )
         is_excused |= any(frame.name == "ask" and is_our_file(frame.filename) for frame in stack)
         if awaits_loader:
-            is_starting = any(loaders.position(iterator) == 0 for iterator in list(trace.loaders.iterators))
-            is_excused |= (is_starting or not has_pace) and (
-                now - self._moved_at < _WORKERS_START_WITHIN or not trace.loaders.workers()
-            )
+            is_first = any(loaders.position(iterator) == 0 for iterator in list(trace.loaders.iterators))
+            is_excused |= (is_first or not has_pace) and (waited < _FIRST_BATCH_WITHIN or not trace.loaders.workers())
         else:
             is_excused |= not has_pace or not loops or loops[-1].role is not Role.STEP
         if not is_excused:
             self._report(now - self._moved_at, stack, awaits_loader)
+
+    def _are_workers_starting(self, stack: list[FrameSummary]) -> bool:
+        watch = self._trace.loaders
+        if any(frame.name == "_get_iterator" for frame in stack):  # spawn waits there for each worker's imports
+            return True
+        folder = watch.probe_folder
+        return folder is not None and any(workers.is_starting(one, folder) for one in watch.workers())
 
     def _report(self, seconds: float, stack: list[FrameSummary], awaits_loader: bool) -> None:
         control = self._control
@@ -74,6 +86,5 @@ class StallDetector:
         cause = found or "Likely cause: the call on that line is slow, or waits for something that will not come."
         saved = f"step {control.checkpoint.step:,}, in {control.checkpoint}" if control.checkpoint else "nothing yet"
         control.note_stall(is_stalled=True)
-        control.tell(
-            f"{text}\n{cause}\nSaved: {saved}. Nothing was killed; `%train stop --force` gets out.", is_warning=True
-        )
+        way_out = "; `%train stop --force` gets out" * (not control.options.command)
+        control.tell(f"{text}\n{cause}\nSaved: {saved}. Nothing was killed{way_out}.", is_warning=True)

@@ -46,16 +46,20 @@ def machine(folder: Path, *, has_kernel: bool, has_buttons: bool) -> str:
 
 
 def examine(expression: str, namespace: dict[str, object]) -> None:
-    from ..._health.doctor import Doctor
+    from ..._health.doctor import Doctor, can_examine
 
     try:
         subject = eval(expression, namespace)
     except Exception as error:
-        raise BadInput(f"`{expression}` gives {type(error).__name__}: {error}. Name a loader or a dataset.") from None
+        said = _text.clip(f"{type(error).__name__}: {error}", 200)
+        raise BadInput(f"`{_text.clip(expression)}` gives {said}. {_what_to_name(namespace)}") from None
     several = getattr(subject, "loaders", None) if type(subject).__module__.startswith("fastai") else None
     for name, one in {f"{expression}[{n}]": one for n, one in enumerate(several or ())}.items() or [
         (expression, subject)
     ]:
+        if not can_examine(one):
+            what = "class" if isinstance(one, type) else type(one).__name__
+            raise BadInput(f"`{_text.clip(name)}` is a {what}, not a loader or a dataset. {_what_to_name(namespace)}")
         bar = _Bar()
         doctor = Doctor(name, one, bar.show)
         try:
@@ -65,6 +69,16 @@ def examine(expression: str, namespace: dict[str, object]) -> None:
         finally:
             bar.clear()
         print(report)
+
+
+def _what_to_name(namespace: dict[str, object]) -> str:
+    from torch.utils.data import DataLoader, Dataset
+
+    for cls in (DataLoader, Dataset):
+        for name, value in namespace.items():
+            if issubclass(type(value), cls) and not name.startswith("_"):
+                return f"Try `%train doctor {name}`."
+    return "Name a loader or a dataset."
 
 
 class _Bar:
