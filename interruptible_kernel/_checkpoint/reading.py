@@ -20,9 +20,7 @@ from .._store import file, shards
 from .._store.file import MAX_RECORD_BYTES, Contents
 from . import schema
 from .commit import LOOP_END
-from .schema import RANKS, Record
-
-_NOT_DATA = ("code", "ignored", "input", "opaque", "iterator", "file")
+from .schema import NOT_DATA, RANKS, Record
 
 
 @dataclass
@@ -89,7 +87,7 @@ class Checkpoint:
             for frame in self.saved_state.record.frames:
                 for name, saved in frame.variables.items():
                     kind = self.saved_state.graph.node(saved).get("kind")
-                    if name not in sharded_objects and kind not in _NOT_DATA:
+                    if name not in sharded_objects and kind not in NOT_DATA:
                         variables[name] = decoder.decode(saved)
             objects = self.contents["objects"] | with_shards(sharded_objects, self.sharded)
         return {

@@ -22,6 +22,7 @@ from .._state.settings import Setting
 from .._tracing.frames import Role
 
 RANKS = "number of ranks"
+NOT_DATA = ("code", "ignored", "input", "opaque", "iterator", "file")  # kinds of node that `ik.load` leaves out
 _Parsed = TypeVar("_Parsed")
 
 
