@@ -25,7 +25,7 @@ from .._tracing.baseline import Baseline
 from .._tracing.frames import Frame
 from .._tracing.live_variables import scratch_variables
 from .._tracing.trace import Trace
-from . import logs
+from . import inventory, logs
 from .position import PositionRecorder
 from .schema import FrameRecord, Record, RunRecord
 from .snapshot import Shard, Snapshot
@@ -59,7 +59,7 @@ class Capture:
         return self._snapshot(self._record(frames))
 
     def of_end(self) -> Snapshot:
-        return self._snapshot(self._record(self._frames_variables(self._trace.frame.stack()[:1])))
+        return self._snapshot(self._record(self._frames_variables(self._trace.frame.stack()[:1])), is_end=True)
 
     def _record(self, frames: list[FrameRecord]) -> Record:
         trace, encoder = self._trace, self._encoder
@@ -80,11 +80,17 @@ class Capture:
             python=closures.PYTHON,
         )
 
-    def _snapshot(self, record: Record) -> Snapshot:
+    def _snapshot(self, record: Record, *, is_end: bool = False) -> Snapshot:
         encoder, gaps = self._encoder, list[str]()
         objects = state_dicts.state_dicts(self._saved, encoder.weights, encoder.skipped, gaps)
         limit = max(_NAMED_FROM, encoder.weight_bytes // 4)
         is_mostly_frozen = encoder.frozen_bytes > max(50 * _NAMED_FROM, 0.8 * encoder.weight_bytes)
+        large = {name: size for name, size in encoder.sizes.most_common(3) if size > limit}
+        # Until the end, what is unchanged may be a result that has yet to be filled in.
+        needless = {
+            n for n in large if is_end and inventory.is_as_the_set_up_left_it(n, self._registry, self._baseline)
+        }
+        loops_own = {name for frame in self._trace.frame.stack() for name in frame.scope.loop_binds}
         return Snapshot(
             step=record.step,
             record=record,
@@ -92,8 +98,10 @@ class Capture:
             blob=encoder.blob,
             objects=objects,
             weights=encoder.weights,
-            variables=[name for name, value in self._saved.items() if name not in objects and _is_bookkeeping(value)],
-            large={name: size for name, size in encoder.sizes.most_common(3) if size > limit},
+            main_objects=inventory.main_objects(self._saved, objects, loops_own),
+            variables=inventory.other_variables(record, objects),
+            large=large,
+            needless=needless,
             unmatched=self._unmatched,
             originals=encoder.originals,
             frozen=encoder.frozen_bytes if is_mostly_frozen else 0,
@@ -193,7 +201,3 @@ class Capture:
 
 def _is_stateful(value: object) -> bool:
     return kinds.kind_of(value) in (Kind.MODULE, Kind.WRAPPER, Kind.PROTOCOL) or kinds.is_optimizer_or_scheduler(value)
-
-
-def _is_bookkeeping(value: object) -> bool:
-    return kinds.kind_of(value) not in (Kind.CODE, Kind.IGNORED, Kind.FILE)

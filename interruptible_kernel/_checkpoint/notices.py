@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from .. import _text
 from .._control.control import Control
+from .._control.options import verb_line
 from .snapshot import Snapshot
 
 
@@ -16,15 +17,11 @@ class CheckpointNotices:
 
     def describe(self, snapshot: Snapshot) -> None:
         """What is saved, what inflates the checkpoint, and what would make a resume approximate."""
-        tell = self._control.tell
+        tell, options = self._control.tell, self._control.options
         if not self._told and self._is_rank_zero:
             self._told.add("")
-            objects = _text.names(snapshot.objects) + ", " if snapshot.objects else ""
-            tell(
-                f"Checkpoints hold {objects}the random state and {len(snapshot.variables)} other "
-                f"variable{'s' * (len(snapshot.variables) != 1)}."
-            )
-            if snapshot.frozen and not self._control.options.skips_frozen:
+            tell(self._contents(snapshot))
+            if snapshot.frozen and not options.skips_frozen:
                 tell(
                     f"{_text.size(snapshot.frozen)} of each checkpoint is frozen weights. If your set-up "
                     "loads them, `--skip-frozen` leaves them out."
@@ -34,10 +31,15 @@ class CheckpointNotices:
                     f"`--exclude` names {_text.names(sorted(snapshot.unmatched))}, and there is no such variable.",
                     is_warning=True,
                 )
-        for name in snapshot.large.keys() - self._told:
+        for name in snapshot.large.keys() - snapshot.needless - self._told:
+            subject = f"`{name}`" if name.isidentifier() else name.capitalize()
+            tell(f"{subject} adds {_text.size(snapshot.large[name])} to each checkpoint.")
+        if needless := sorted(snapshot.needless):
+            size, them = _text.size(sum(snapshot.large[name] for name in needless)), "them" if needless[1:] else "it"
             tell(
-                f"`{name}` adds {_text.size(snapshot.large[name])} to each checkpoint. If a resume can do "
-                f"without it: `--exclude {name}`."
+                f"The run never changed {_text.names(needless)}, {size} of each checkpoint. If your set-up makes "
+                f"{them} the same each time, `--exclude {','.join([*sorted(options.exclude), *needless])}` leaves "
+                f"{them} out."
             )
         problems = [problem for problem in snapshot.record.problems if problem not in self._told]
         for gap in set(snapshot.gaps) - self._told:
@@ -47,7 +49,17 @@ class CheckpointNotices:
         elif problems:
             tell(f"A resume after a restart would be approximate, because:{_text.bullets(problems)}", is_warning=True)
         for obstacle in set(snapshot.record.obstacles) - self._told:
-            tell(
-                f"After a restart this run can be loaded (`%train load`) but not resumed: {obstacle}.", is_warning=True
-            )
+            load = verb_line("load", options)
+            tell(f"After a restart this run can be loaded (`{load}`) but not resumed: {obstacle}.", is_warning=True)
         self._told.update(snapshot.large, snapshot.gaps, problems, snapshot.record.obstacles)
+
+    def _contents(self, snapshot: Snapshot) -> str:
+        objects, count = _text.names(snapshot.main_objects, 12), len(snapshot.variables)
+        if not count:
+            return f"Checkpoints hold {objects}{', and ' * bool(objects)}the random state."
+        path = "PATH" if self._control.options.command else "ik.get().checkpoint"
+        return (
+            f"Checkpoints hold {objects}{', ' * bool(objects)}the random state and {count} other "
+            f"variable{'s' * (count != 1)}. To see {'them' if count > 1 else 'it'}: "
+            f'`import interruptible_kernel as ik; ik.load({path})["variables"]`.'
+        )

@@ -27,8 +27,10 @@ class Snapshot:
     blob: bytearray
     objects: dict[str, object]
     weights: list[torch.Tensor]
+    main_objects: list[str]  # the keys of `objects`, without aliases
     variables: list[str]
     large: dict[str, int]
+    needless: set[str]  # of `large`, those that `--exclude` can leave out at no cost
     unmatched: set[str]  # names given to --exclude that no variable has
     originals: list[torch.Tensor]
     frozen: int  # bytes of frozen weights, if they dwarf the rest

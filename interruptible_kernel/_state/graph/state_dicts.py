@@ -19,7 +19,7 @@ def state_dicts(
     variables: Mapping[str, object], weights: list[torch.Tensor], skipped: list[object], gaps: list[str]
 ) -> dict[str, object]:
     """By variable, or by path for one inside a container or object, in forms that `weights_only` accepts."""
-    found, paths = {}, dict(_stateful(variables))
+    found, paths = {}, dict(stateful(variables))
     saved = {weight.data_ptr() for weight in weights if weight.layout is torch.strided}
     frozen = {value.data_ptr() for value in skipped if isinstance(value, torch.nn.Parameter)}
     for path, value in paths.items():
@@ -87,7 +87,8 @@ def _is_reference(part: object) -> bool:
     return type(part) is dict and sharded.REFERENCE in part
 
 
-def _stateful(variables: Mapping[str, object]) -> Iterator[tuple[str, Any]]:
+def stateful(variables: Mapping[str, object]) -> Iterator[tuple[str, Any]]:
+    """Each model, optimizer, weight and the like, by every variable that names it or by its first path."""
     pending = collections.deque((name, value, 0) for name, value in variables.items())
     met: set[int] = set()
     while pending:
