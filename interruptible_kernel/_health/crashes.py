@@ -20,7 +20,8 @@ from . import resources, stacks
 from .resources import Resources
 
 FOLDER = ".live"
-_FILES = ("run.json", "now.json", "now.partial", "state.json", "state.partial", "step", "fault")
+_FILES = ("run.json", "now.json", "now.partial", "state.json", "state.partial", "step", "fault", "leaving")
+_NOTHING = "nothing since the cell started"
 _SAMPLES = 5
 _SILENT_AFTER = 120.0  # seconds, for a record from another machine, whose processes cannot be seen
 
@@ -41,16 +42,17 @@ class Recorder:
         self._had_handler = faulthandler.is_enabled()
         faulthandler.enable(self._fault, all_threads=True)
         self._memory: list[list[int]] = []
-        self._state = "", ""
+        self._state = "", "", ""
 
     def note(self, used: Resources, where: str) -> None:
         self._memory = [*self._memory[1 - _SAMPLES :], [used.memory, used.memory_left, used.memory_limit]]
         self._write("now", {"memory": self._memory, "where": where})
 
-    def note_state(self, state: str, checkpoint: str) -> None:
-        if (state, checkpoint) != self._state:
-            self._state = state, checkpoint
-            self._write("state", {"state": state, "checkpoint": checkpoint})
+    def note_state(self, state: str, checkpoint: str, resume: str) -> None:
+        """The line that resumes changes when the run is saved to another folder."""
+        if (state, checkpoint, resume) != self._state:
+            self._state = state, checkpoint, resume
+            self._write("state", {"state": state, "checkpoint": checkpoint, "resume": resume})
 
     def _write(self, name: str, contents: dict[str, object]) -> None:
         with _log.ignoring(OSError, "writing the crash record"):
@@ -58,8 +60,13 @@ class Recorder:
                 (self.folder / f"{name}.partial").write_text(json.dumps(contents))
                 os.replace(self.folder / f"{name}.partial", self.folder / f"{name}.json")
 
+    def note_leaving(self) -> None:
+        """The process is being ended on purpose, and may be gone before the run is saved."""
+        with _log.ignoring(OSError, "writing the crash record"):
+            (self.folder / "leaving").touch()
+
     def excuse(self) -> None:
-        """The process is being ended on purpose."""
+        """The process is being ended on purpose, and nothing is lost."""
         with _log.ignoring(OSError, "withdrawing the crash record"):
             (self.folder / "run.json").unlink()
 
@@ -96,10 +103,29 @@ def reports(notebook_folder: Path) -> Iterator[str]:
         with _log.ignoring((OSError, ValueError, KeyError, TypeError), "reading a crash record"):
             run = json.loads(path.read_bytes())
             if not _is_alive(run, path.parent):
-                text = f"The kernel died during the run `{run['name']}`{describe(path.parent)}"
+                run |= _read_if_there(path.parent / "state.json")
+                if (path.parent / "leaving").exists() and not _has_fault(path.parent):
+                    text = _of_a_shutdown(run, step_in(path.parent))
+                else:
+                    text = f"The kernel died during the run `{run['name']}`{describe(path.parent)}"
                 clear_all(path.parent.parent)
-                cell = "run your set-up cells, then the training cell with " * run["resume"].startswith("%%")
-                yield f"{text}\nTry: {cell}`{run['resume']}`."
+                yield f"{text}\nTry: {_how_to_go_on(run)}."
+
+
+def _of_a_shutdown(run: dict[str, Any], step: int) -> str:
+    why = "its checkpoint could not be written" if run.get("state") == "paused" else "there was no time to save it"
+    return (
+        f"The kernel was restarted or shut down during the run `{run['name']}`, after step {step:,}, and {why}."
+        f"\nSaved: {run.get('checkpoint') or _NOTHING}."
+    )
+
+
+def _how_to_go_on(run: dict[str, Any]) -> str:
+    if not run["resume"].startswith("%%"):
+        return f"`{run['resume']}`"
+    # With no checkpoint of its own, `--resume` would take an earlier attempt's.
+    how = f"with `{run['resume']}`" if run.get("checkpoint") or run.get("is_resumed") else "as it was"
+    return f"run your set-up cells, then the training cell {how}"
 
 
 def describe(folder: Path, signal_name: str = "", saved: str = "") -> str:
@@ -120,7 +146,7 @@ def describe(folder: Path, signal_name: str = "", saved: str = "") -> str:
     is_exit = signal_name.startswith("exit")
     cause = "native code, or `os._exit()`, ended the process." if is_exit else _cause(run, memory, bool(fault))
     paused = ", while it was paused" * (now.get("state") == "paused")
-    saved = saved or now.get("checkpoint") or "`%train list` shows any checkpoint"
+    saved = saved or now.get("checkpoint") or _NOTHING
     return f", after step {step_in(folder):,}{paused}.\nObserved: {observed}\nLikely cause: {cause}\nSaved: {saved}."
 
 

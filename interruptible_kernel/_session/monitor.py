@@ -51,7 +51,8 @@ class Monitor:
 
     def start(self) -> None:
         control = self._control
-        about = {"name": control.options.name, "resume": resume_line(control.options)}
+        is_resumed = control.options.resume and not control.options.source
+        about = {"name": control.options.name, "resume": resume_line(control.options), "is_resumed": is_resumed}
         # The first checkpoint will tell of a full disk.
         with _log.ignoring(OSError, "starting the crash record"):
             self.recorder = Recorder(control.options.run_folder, about | {"sources": stacks.cell_sources()}, self._rank)
@@ -85,7 +86,8 @@ class Monitor:
         with self._control.lock:
             if self.recorder:
                 saved = self._control.checkpoint
-                self.recorder.note_state(self._control.state.value, f"step {saved.step:,}, in {saved}" if saved else "")
+                where = f"step {saved.step:,}, in {saved}" if saved else ""
+                self.recorder.note_state(self._control.state.value, where, resume_line(self._control.options))
 
     def _watch(self) -> None:
         control, meter = self._control, resources.Meter()
