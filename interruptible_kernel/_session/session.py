@@ -135,9 +135,16 @@ class Session:
                     worker.kill()
 
     def leave(self, seconds: float) -> None:
-        control = self.control
-        if self.monitor.recorder:
-            self.monitor.recorder.excuse()
+        control, recorder = self.control, self.monitor.recorder
+
+        def excuse_once_saved() -> None:
+            if recorder and (control.step == 0 or (control.state is State.paused and not control.save_error)):
+                recorder.excuse()
+
+        if recorder:
+            recorder.note_leaving()
+        control.on_change.append(excuse_once_saved)  # the step may yet end between this call and the kill
+        excuse_once_saved()
         control.pause()
         control.wait_for(lambda: control.state is not State.running or control.step == 0, seconds)
 

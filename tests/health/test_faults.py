@@ -255,14 +255,16 @@ def test_a_kill_straight_after_a_pause_is_reported_with_that_checkpoint(tmp_path
     assert [part for part in ("while it was paused", saved.name) if part not in said] == [], said
 
 
-def test_a_deliberate_restart_is_no_crash_even_mid_step(tmp_path):
+def test_a_restart_mid_step_is_no_crash_and_the_next_kernel_says_what_was_saved(tmp_path):
     with Kernel(tmp_path) as kernel:
-        kernel.send("%%train\n" + loop())
-        kernel.until_ticks()
+        kernel.send("%%train job --every 2\n" + loop())
+        kernel.until_ticks(4)
         with kernel.step_held_open():
             kernel.manager.shutdown_kernel()
     with Kernel(tmp_path, cells=[]) as kernel:
-        assert kernel.must("%load_ext interruptible_kernel") == ""
+        said = kernel.must("%load_ext interruptible_kernel")
+    expected = ["restarted or shut down", "no time to save", "Saved: step ", "`%%train job --resume`"]
+    assert ([part for part in expected if part not in said], "died" in said) == ([], False), said
 
 
 def test_doctor_names_each_bad_item(kernel):
