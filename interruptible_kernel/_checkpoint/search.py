@@ -5,27 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
-from .. import _text
+from .. import _log, _text
 from .._control.options import UNNAMED_NOTEBOOK, Options
 from .._errors import CheckpointError, DamagedCheckpoint
 from .._store.attempts import Attempt, RunFolder
 from .reading import Checkpoint
 
+WHERE_TO_LOOK = "`%train list` shows the checkpoints on disk; give it the run's `--dir`, if that had one."
+_START_AFRESH = "To start afresh, run the cell without `--resume`."
 
-def newest_sound(attempts: list[Attempt], warn: Callable[[str], None]) -> tuple[Checkpoint, Attempt] | None:
-    damaged = 0
-    for attempt in reversed(attempts):
-        for entry in reversed(attempt.checkpoints):
-            try:
-                return Checkpoint.read(attempt.folder / entry.file), attempt
-            except DamagedCheckpoint as error:
-                warn(f"{error} Trying the checkpoint before it.")
-                attempt.mark_damaged(entry)
-                damaged += 1
-    if damaged:
-        raise CheckpointError(
-            "Every checkpoint of this run is damaged. To start afresh, run the cell without `--resume`."
-        )
+
+def newest_sound(
+    attempts: list[Attempt], warn: Callable[[str], None], if_all_damaged: str = _START_AFRESH
+) -> tuple[Checkpoint, Attempt] | None:
+    oldest_first = [(attempt, entry) for attempt in attempts for entry in attempt.checkpoints]
+    while oldest_first:
+        attempt, entry = oldest_first.pop()
+        try:
+            return Checkpoint.read(attempt.folder / entry.file), attempt
+        except DamagedCheckpoint as error:
+            warn(f"{error}{' Trying the checkpoint before it.' * bool(oldest_first)}")
+            attempt.mark_damaged(entry)
+            if not oldest_first:
+                raise CheckpointError(f"Every checkpoint of this run is damaged. {if_all_damaged}") from None
     return None
 
 
@@ -33,16 +35,20 @@ def at_path(path: Path, warn: Callable[[str], None]) -> Checkpoint:
     """A checkpoint file, or the newest one in an attempt's or a run's folder."""
     if not path.is_dir():
         return Checkpoint.read(path)
-    found = newest_sound(RunFolder(path).attempts() or [Attempt.read(path)], warn)
+    found = newest_sound(RunFolder(path).attempts() or [Attempt.read(path)], warn, WHERE_TO_LOOK)
     if found is None:
-        raise CheckpointError(f"There is no checkpoint in {_text.path(path)}. `%train list` shows the ones on disk.")
+        raise CheckpointError(f"There is no checkpoint in {_text.path(path)}. {WHERE_TO_LOOK}")
     return found[0]
 
 
 def of_other_notebooks(options: Options, cell: str) -> tuple[list[Attempt], Attempt | None]:
     """The same run under a notebook's former name; and failing that, a namesake that may be worth a mention."""
     folders = [path / options.name for path in options.folder.iterdir() if path.name != options.notebook]
-    runs = [attempts for path in folders if (attempts := [a for a in RunFolder(path).attempts() if a.last])]
+    runs = []
+    for path in folders:
+        with _log.ignoring(OSError, "reading a folder that may be someone else's"):
+            if attempts := [attempt for attempt in RunFolder(path).attempts() if attempt.last]:
+                runs.append(attempts)
     runs.sort(key=lambda attempts: attempts[-1].checkpoints[-1].time, reverse=True)
     for attempts in runs:
         latest = attempts[-1]

@@ -10,7 +10,6 @@ from .. import _text
 from .._checkpoint import search
 from .._checkpoint.reading import Checkpoint
 from .._checkpoint.saver import Saver
-from .._control.advice import resume_line
 from .._control.control import Control
 from .._distributed.ranks import Ranks
 from .._store.attempts import Attempt
@@ -38,10 +37,12 @@ def _choose(control: Control, saver: Saver) -> StartingPoint | None:
     if options.resume:
         found = search.newest_sound(attempts, warn)
         return StartingPoint(*found) if found else _of_another_notebook(control, saver.cell, warn)
-    if (last := next((one.last for one in reversed(attempts) if one.last), None)) and not last.finished:
+    earlier = next((attempt for attempt in reversed(attempts) if attempt.last), None)
+    if earlier and (last := earlier.last) and not last.finished:
+        # Not `--resume`, which finds the new attempt from its first checkpoint on.
         control.tell(
             f"Starting afresh. An unfinished attempt (step {last.step:,}) is on disk and is kept; "
-            f"`{resume_line(options)}` would have continued it, and `%train list` shows it."
+            f"{_how_to_go_on_from(earlier)}."
         )
     return None
 
@@ -51,11 +52,13 @@ def _of_another_notebook(control: Control, cell: str, warn: Callable[[str], None
     if found := search.newest_sound(attempts, warn):
         control.tell(f"Found this run under the notebook name `{found[1].folder.parent.parent.name}`.")
         return StartingPoint(found[0])
-    hint = ""
-    if namesake:
-        path = _text.argument(_text.path(namesake.folder))
-        hint = f" Another notebook has a run of this name: `--from {path}` continues it."
+    hint = f" Another notebook has a run of this name; {_how_to_go_on_from(namesake)}." if namesake else ""
     control.tell(
         f"There is no checkpoint of `{control.options.name}` to resume, so it starts from the beginning.{hint}"
     )
     return None
+
+
+def _how_to_go_on_from(attempt: Attempt) -> str:
+    flag = f"`--from {_text.argument(_text.path(attempt.folder))}`"
+    return f"to continue that one instead, stop this run and add {flag} to the `%%train` line"

@@ -196,7 +196,7 @@ def test_a_moved_project_with_a_renamed_notebook_resumes_and_a_copy_does_not(tmp
 
     train("old", "first", stop_at=8)
     shutil.copytree(tmp_path / "old", tmp_path / "new")
-    assert "`--from train_runs/first/job/attempt-001` continues it" in train("old", "copy", resume=True).said
+    assert "add `--from train_runs/first/job/attempt-001`" in train("old", "copy", resume=True).said
     (tmp_path / "new/first.ipynb").unlink()
     renamed = train("new", "second", resume=True)
     assert (renamed.ticks, renamed.session.metrics()["step"]) == (4, list(range(1, 13)))

@@ -5,10 +5,10 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
-from ... import _text
+from ... import _log, _text
 from ..._control import runs
 from ..._control.options import Options
-from ..._errors import CheckpointError, ResumeRefused
+from ..._errors import BadInput, CheckpointError, ResumeRefused
 from ..._store.attempts import Attempt, RunFolder, size_of
 
 
@@ -60,15 +60,14 @@ def load(path: Path, namespace: dict[str, object]) -> str:
     from ..._replay import loading
 
     if not path.exists():
-        raise CheckpointError(f"There is no {_text.path(path)}. `%train list` shows the checkpoints on disk.")
+        raise CheckpointError(f"There is no {_text.clip(_text.path(path), 300)}. {search.WHERE_TO_LOOK}")
     describe_objects()
     found = search.at_path(path, print)
     try:
         names, reasons = loading.load_into(found, namespace, strict=True)
     except ResumeRefused as error:
-        raise ResumeRefused(
-            f"{error}\nNothing was changed. `ik.load(path)` gives the saved tensors as they are."
-        ) from None
+        code = f"import interruptible_kernel as ik; saved = ik.load({_text.path(found.path)!r})"
+        raise ResumeRefused(f"{error}\nNothing was changed. `{code}` gives the saved tensors as they are.") from None
     names.sort(key=lambda name: name not in found.contents["objects"])
     gaps = f"\nWhat differs:{_text.bullets(reasons)}" if reasons else ""
     return f"Loaded step {found.step:,} from {_text.path(found.path)} into {_text.names(names)}.{gaps}"
@@ -76,7 +75,15 @@ def load(path: Path, namespace: dict[str, object]) -> str:
 
 def _runs(place: Options) -> dict[str, list[Attempt]]:
     folder = place.run_folder.parent
-    return {path.name: RunFolder(path).attempts() for path in sorted(folder.iterdir())} if folder.is_dir() else {}
+    try:
+        paths = sorted(folder.iterdir()) if folder.is_dir() else []
+    except OSError as error:
+        raise BadInput(f"Cannot read {_text.path(folder)}: {_text.cause(error)}.") from None
+    found = {}
+    for path in paths:
+        with _log.ignoring(OSError, "reading a folder that may be someone else's"):
+            found[path.name] = RunFolder(path).attempts()
+    return found
 
 
 def _delete(attempt: Attempt) -> str:
