@@ -52,6 +52,7 @@ class Pausing:
         if not self._ranks.is_rank_zero:
             return False, False, False
         control.wait_for(lambda: control.state is not State.paused or control.wanted or control.saves_asked())
+        self._baseline.note_edits(guard.rebound())
         with control.lock:
             goes_on = control.state is State.running
             stops = not goes_on and bool(control.wanted)

@@ -69,6 +69,7 @@ class Baseline:
         declared = [name for node in ast.walk(cell.module) if isinstance(node, ast.Global) for name in node.names]
         self.assigned_by_functions = frozenset([*declared, *(s.argval for s in steps if s.opname == "STORE_GLOBAL")])
         self._namespace, self._loop_binds = namespace, cell.loop_binds
+        self._edited: set[str] = set()
         self._first = {name: roots[name] for name in (self.bound - cell.loop_binds) & roots.keys()}
         self._excluded = {name: _digest(namespace[name]) for name in registry.excluded if name in namespace}
         self._stale: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary()
@@ -97,6 +98,10 @@ class Baseline:
         for name in names:
             self._stale.pop(name, None)
 
+    def note_edits(self, names: Iterable[str]) -> None:
+        """The user has assigned these during a pause, so a resume must not take their values for the run's doing."""
+        self._edited |= set(names) - self.bound - self.assigned_by_functions
+
     def has_changed(self, excluded: str, value: object) -> bool:
         return self._excluded.get(excluded) != _digest(value)
 
@@ -105,7 +110,7 @@ class Baseline:
             if tracked.others is not None and (value := tracked.get()) is not None:
                 tracked.left = settings_among(members.parts(value, tracked.kind))
         namespace = self._namespace
-        left = {name: setting(namespace[name]) for name in self.initial if name in namespace}
+        left = {name: setting(namespace[name]) for name in self.initial.keys() - self._edited if name in namespace}
         replaced = {name: (first, id(namespace.get(name))) for name, first in self._first.items()}
         own = set(self.objects)
         positions = [(d.get(), d.position()) for d in iterators if registry.of(d.get()) in own]
