@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Protocol
 
@@ -55,6 +55,9 @@ class Runner(Protocol):
 
     def variables_in_use(self) -> dict[str, bool]:
         """The notebook's variables that the run uses, and whether each is put back after a pause."""
+
+    def explain_rebinding(self, names: Collection[str]) -> list[str]:
+        """For each of those variables, which a cell has assigned during this pause: whether the new value counts."""
 
     def owns_worker(self, message: str) -> bool:
         """Whether torch's message about a dead loader worker is about one of this run's."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from .._checkpoint.saver import acquire
@@ -132,6 +132,9 @@ class IsolatedRun:
 
     def variables_in_use(self) -> dict[str, bool]:
         return {}
+
+    def explain_rebinding(self, names: Collection[str]) -> list[str]:
+        return []
 
     def owns_worker(self, message: str) -> bool:
         return False

@@ -9,7 +9,7 @@ import contextvars
 import gc
 import inspect
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
@@ -30,6 +30,7 @@ from .._errors import TrainingError
 from .._health import stacks
 from .._metrics.collector import MetricCollector
 from .._metrics.history import MetricHistory
+from .._replay.rebinding import Rebinding
 from .._source.sites import Scope
 from .._state.object_registry import ObjectRegistry
 from .._store.attempts import OUTPUT
@@ -165,6 +166,12 @@ class Session:
             return {}
         own = baseline.own_names
         return {name: is_put_back(name, own) for name in baseline.names | baseline.globals}
+
+    def explain_rebinding(self, names: Collection[str]) -> list[str]:
+        if (baseline := self._baseline) is None:
+            return []
+        rebinding = Rebinding(self._trace, baseline)
+        return [rebinding.explain(name, is_put_back=is_put_back(name, baseline.own_names)) for name in names]
 
     def owns_worker(self, message: str) -> bool:
         return any(f"(pid {pid})" in message for pid in list(self._trace.loaders.worker_ids))
