@@ -79,18 +79,9 @@ class InterferenceWatch:
                     "them: its result "
                     "may now differ from an undisturbed run's. To work safely, `%train pause` first."
                 )
-        elif control.state is State.paused:
-            if own := sorted(key for key in changed if in_use.get(key)):
-                _warn(
-                    f"This cell rebound {_text.names(own)} of the paused run {name}. The loop gets its "
-                    "own back when it resumes."
-                )
-            if others := sorted(changed - set(own)):
-                _warn(
-                    f"This cell rebound {_text.names(others)}, which the paused run {name} uses. Where "
-                    "the loop reads the "
-                    "name it will get the new value; objects that it already holds, such as an optimizer, keep the old."
-                )
+        elif control.state is State.paused and changed:
+            effects = _text.bullets(runner.explain_rebinding(sorted(changed)))
+            _warn(f"This cell rebound {_text.names(sorted(changed))}, which the paused run {name} uses:{effects}")
 
     def _effects_of_the_cell(self) -> tuple[set[str], set[str]]:
         try:
