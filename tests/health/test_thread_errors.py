@@ -3,6 +3,8 @@
 import pytest
 from kernel import loop
 
+from interruptible_kernel._health import diagnosis
+
 SQLITE = "import sqlite3; db = sqlite3.connect(':memory:'{})\n"
 TASK = "import asyncio; task = asyncio.ensure_future(asyncio.sleep({}, 1))\n"
 GREENLET = "import greenlet; helper = greenlet.greenlet(lambda: 1)\n"
@@ -49,5 +51,5 @@ def test_each_cure_works(kernel, setup, use, cures):
         assert "Finished 6 steps" in kernel.must("%%train\n" + above + loop(1) + (new_use or use))
 
 
-def test_an_error_that_only_mentions_a_thread_gets_no_such_advice(kernel):
-    assert "of its own" not in kernel.fails("%%train\n" + loop(1) + "raise KeyError('the main thread of the story')")
+def test_an_error_that_only_mentions_a_thread_gets_no_such_advice():
+    assert diagnosis.explain(KeyError("the main thread of the story"), diagnosis.Evidence()) is None

@@ -33,32 +33,33 @@ def paused_and_edited(kernel, cell, edit):
     return kernel.must(edit)
 
 
-@pytest.mark.parametrize(
-    ("cell", "edit", "words", "check"),
-    [
-        (PLAIN, "EPOCHS = 3", "does not count for `for epoch in range(EPOCHS)`", "len(seen) == 12"),
-        (PLAIN, "SCALE = 2", "`SCALE` counts from the next line", "seen[2:4] == [1, 2]"),
-        (WHILE, "LIMIT = 5", "`LIMIT` counts from the next line", "len(seen) == 5"),
-        (PLAIN, "loader = DataLoader(train_set, 48)", "next time that `for x, y in loader`", "len(seen) == 8"),
-        (PLAIN, "epoch = 5", "`epoch` does not count: the loop assigns it", "epoch == 1"),
-    ],
-    ids=["an open range", "read by a function", "a while", "an inner loop", "the loop's own"],
-)
-def test_what_is_said_is_what_happens(kernel, cell, edit, words, check):
-    assert words in paused_and_edited(kernel, cell, edit)
+def test_what_is_said_of_each_name_is_what_happens(kernel):
+    said = paused_and_edited(kernel, PLAIN, "EPOCHS, SCALE, epoch, loader = 3, 2, 5, DataLoader(train_set, 48)")
+    expected = [
+        "`EPOCHS` does not count for `for epoch in range(EPOCHS)`",
+        "`SCALE` counts from the next line",
+        "`epoch` does not count: the loop assigns it",
+        "`loader` counts from the next time that `for x, y in loader` begins",
+    ]
+    assert [part for part in expected if part not in said] == [], said
     kernel.must("%train resume")
-    assert kernel.value(check)
+    assert kernel.value("epoch, seen") == (1, [1, 1, 1, 2, 2, 2, 2, 2])
+
+
+def test_an_open_while_loop_reads_its_limit_again(kernel):
+    assert "`LIMIT` counts from the next line" in paused_and_edited(kernel, WHILE, "LIMIT = 5")
+    kernel.must("%train resume")
+    assert kernel.ticks == 5
 
 
 @pytest.mark.parametrize(
     ("cell", "edit", "check"),
     [
-        (PLAIN, "EPOCHS = 3", "len(seen) == 18"),
+        ("twice = 2 * LIMIT\n" + PLAIN, "EPOCHS, LIMIT = 3, 5", "(len(seen), twice) == (18, 10)"),
         ("train(EPOCHS)", "EPOCHS = 3", "len(seen) == 18"),
         ("train_by_globals()", "EPOCHS = 3", "len(seen) == 18"),
-        ("twice = 2 * LIMIT\n" + PLAIN, "LIMIT = 5", "twice == 10"),
     ],
-    ids=["an open range", "an argument", "in a function", "read earlier"],
+    ids=["an open range", "an argument", "in a function"],
 )
 def test_the_advice_makes_it_count(kernel, cell, edit, check):
     line = re.search(r"To make it count, run the training cell with `(.*)`", paused_and_edited(kernel, cell, edit))[1]
