@@ -32,7 +32,8 @@ _THREAD_BOUND = [
     (
         r"main thread is not in main loop|Calling Tcl from different|GUI .*outside (of )?the main thread",
         f"{_OWN_THREAD}, and windows (Tk, Qt, macOS) can be used only from the main thread.",
-        "for Matplotlib, run `%matplotlib inline` first. Move other calls to a window into a cell of their own.",
+        'for Matplotlib, first run `plt.close("all")` and `%matplotlib inline`. Move other calls to a window into a '
+        "cell of their own.",
     ),
     (
         r"[Cc]annot switch to a different thread",
