@@ -9,7 +9,7 @@ import gc
 import inspect
 import threading
 from asyncio import AbstractEventLoop
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import CodeType
@@ -32,6 +32,7 @@ from .._errors import TrainingError
 from .._health import stacks
 from .._metrics.collector import MetricCollector
 from .._metrics.history import MetricHistory
+from .._replay.rebinding import Rebinding
 from .._source.sites import Scope
 from .._state.object_registry import ObjectRegistry
 from .._store.attempts import OUTPUT
@@ -145,9 +146,16 @@ class Session:
                     worker.kill()
 
     def leave(self, seconds: float) -> None:
-        control = self.control
-        if self.monitor.recorder:
-            self.monitor.recorder.excuse()
+        control, recorder = self.control, self.monitor.recorder
+
+        def excuse_once_saved() -> None:
+            if recorder and (control.step == 0 or (control.state is State.paused and not control.save_error)):
+                recorder.excuse()
+
+        if recorder:
+            recorder.note_leaving()
+        control.on_change.append(excuse_once_saved)  # the step may yet end between this call and the kill
+        excuse_once_saved()
         control.pause()
         control.wait_for(lambda: control.state is not State.running or control.step == 0, seconds)
 
@@ -168,6 +176,12 @@ class Session:
             return {}
         own = baseline.own_names
         return {name: is_put_back(name, own) for name in baseline.names | baseline.globals}
+
+    def explain_rebinding(self, names: Collection[str]) -> list[str]:
+        if (baseline := self._baseline) is None:
+            return []
+        rebinding = Rebinding(self._trace, baseline)
+        return [rebinding.explain(name, is_put_back=is_put_back(name, baseline.own_names)) for name in names]
 
     def owns_worker(self, message: str) -> bool:
         return any(f"(pid {pid})" in message for pid in list(self._trace.loaders.worker_ids))
