@@ -13,7 +13,8 @@ def resume_line(options: Options) -> str:
     name = "" if options.name == Options.name else f" {_text.argument(options.name)}"
     where = f" --nproc {options.ranks}" if options.ranks else " --isolate" * options.isolate
     folder = _text.path(options.folder)
-    return f"%%train{name}{where} --resume" + ("" if folder == DEFAULT_FOLDER else f" --dir {_text.argument(folder)}")
+    place = "" if folder == DEFAULT_FOLDER else f" --dir {_text.argument(folder)}"
+    return " ".join([f"%%train{name}{where} --resume{place}", *options.other_flags])
 
 
 def how_to_continue(options: Options) -> str:

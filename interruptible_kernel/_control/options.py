@@ -51,6 +51,7 @@ class Options:
     isolate: bool = False
     ranks: int = 0  # by --nproc
     retries: int = 0
+    other_flags: tuple[str, ...] = ()  # as they were typed, for the line that resumes the run
     start_method: str = ""
     command: str = ""  # for a run without a notebook: the command that continues it
     trial: tuple[int, ...] = ()  # for `--check`: the steps at which to save; it stops at the last

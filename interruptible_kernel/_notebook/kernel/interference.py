@@ -52,7 +52,8 @@ class InterferenceWatch:
         self._source, namespace = info.raw_cell, self._shell.user_ns
         self._before = {name: id(namespace.get(name)) for name in self._runner.variables_in_use()}
         self._was_running, self._has_drawn, self._events = self._runner.control.state is State.running, False, 0
-        if self._was_running and not self._runner.control.wanted and sys.getprofile() is None:
+        is_being_raised_in = self._runner.control.wanted or self._runner.control.has_an_error_coming
+        if self._was_running and not is_being_raised_in and sys.getprofile() is None:
             sys.setprofile(self._watch)
 
     def end(self, result: object = None) -> None:

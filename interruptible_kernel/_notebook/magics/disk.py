@@ -70,7 +70,8 @@ def load(path: Path, namespace: dict[str, object]) -> str:
         raise ResumeRefused(f"{error}\nNothing was changed. `{code}` gives the saved tensors as they are.") from None
     names.sort(key=lambda name: name not in found.contents["objects"])
     gaps = f"\nWhat differs:{_text.bullets(reasons)}" if reasons else ""
-    return f"Loaded step {found.step:,} from {_text.path(found.path)} into {_text.names(names)}.{gaps}"
+    half = " and half a step more" * found.saved_state.record.half_step
+    return f"Loaded step {found.step:,}{half} from {_text.path(found.path)} into {_text.names(names)}.{gaps}"
 
 
 def _runs(place: Options) -> dict[str, list[Attempt]]:

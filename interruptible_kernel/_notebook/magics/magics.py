@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from pathlib import Path
 
 import traitlets
 from IPython.core.interactiveshell import InteractiveShell
@@ -37,6 +36,7 @@ CELL_FLAGS = {
     "--retries": "2",
     "--nproc": "2",
 }
+_KEPT_FLAGS = ("--every", "--keep", "--track", "--exclude", "--skip-frozen", "--stall", "--retries", "--background")
 _VERB_FLAGS: dict[str, dict[str, str]] = {
     "status": {},
     "list": {"--dir": "PATH"},
@@ -138,12 +138,12 @@ class TrainMagics(Magics):
     def _options(self, given: Arguments) -> Options:
         flags = given.flags
         every = flags.get("--every", self.every)
-        source = _path(flags["--from"]) if "--from" in flags else None
+        source = run_options.parse_path(flags["--from"]) if "--from" in flags else None
         if source and not source.exists():
             shown, listing = _text.clip(_text.path(source), 300), run_options.verb_line("list", self._place(given))
             raise BadInput(f"There is no {shown}. `{listing}` shows the checkpoints on disk.")
         isolate = "--isolate" in flags or self.isolate
-        ranks = run_options.parse_count("--nproc", flags["--nproc"], 1, most=256) if "--nproc" in flags else 0
+        ranks = run_options.parse_count("--nproc", flags["--nproc"], 1, most=1024) if "--nproc" in flags else 0
         if "--retries" in flags and not (isolate or ranks):
             raise BadInput("`--retries` needs `--isolate` or `--nproc`: a crash in a thread takes the kernel with it.")
         return dataclasses.replace(
@@ -151,6 +151,11 @@ class TrainMagics(Magics):
             isolate=isolate,
             ranks=ranks,
             retries=run_options.parse_count("--retries", flags.get("--retries", str(self.retries)), 0),
+            other_flags=tuple(
+                flag + f" {_text.argument(flags[flag])}" * bool(CELL_FLAGS[flag])
+                for flag in _KEPT_FLAGS
+                if flag in flags
+            ),
             start_method=self.start_method,
             resume="--resume" in flags,
             source=source,
@@ -165,7 +170,9 @@ class TrainMagics(Magics):
     def _place(self, given: Arguments) -> Options:
         file = self._notebook.file()
         name = run_options.check_name(given.words[0]) if given.words else Options.name
-        return Options(name, _path(given.flags.get("--dir", self.dir)), run_options.notebook_folder(file), file)
+        return Options(
+            name, run_options.parse_path(given.flags.get("--dir", self.dir)), run_options.notebook_folder(file), file
+        )
 
     def _place_on_disk(self, given: Arguments) -> Options:
         """Where the named or latest run keeps its files, whether or not this kernel ran it."""
@@ -211,7 +218,7 @@ class TrainMagics(Magics):
             self._notebook.request(run, (lambda: self._notebook.force(run)) if "--force" in given.flags else run.stop)
 
     def _save(self, given: Arguments) -> None:
-        folder = _path(given.flags["--dir"]) if "--dir" in given.flags else None
+        folder = run_options.parse_path(given.flags["--dir"]) if "--dir" in given.flags else None
         if half_step := self._run(given)._control.half_step:
             print(half_step.write(folder)[1])
         elif run := self._live_run(given, "save"):
@@ -242,7 +249,9 @@ class TrainMagics(Magics):
         else:
             print(
                 doctor_output.machine(
-                    _path(self.dir), has_kernel=hasattr(self.shell, "kernel"), has_buttons=self._notebook.has_buttons
+                    run_options.parse_path(self.dir),
+                    has_kernel=hasattr(self.shell, "kernel"),
+                    has_buttons=self._notebook.has_buttons,
                 )
             )
 
@@ -257,8 +266,9 @@ class TrainMagics(Magics):
         is_path = any(mark in word for mark in "/\\") or word.endswith(".pt")
         if (live := runs.live()) and live.state is State.running:
             raise BadInput("A run is training these objects right now. Pause or stop it first: `%train pause`.")
-        print(disk.load(_path(word) if is_path else self._place_on_disk(given).run_folder, self._notebook.namespace))
-
-
-def _path(text: str) -> Path:
-    return run_options.parse_path(text)
+        print(
+            disk.load(
+                run_options.parse_path(word) if is_path else self._place_on_disk(given).run_folder,
+                self._notebook.namespace,
+            )
+        )
