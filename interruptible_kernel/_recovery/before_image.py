@@ -67,6 +67,10 @@ class BeforeImage:
         is_marked = any(one._version != old for (_, one), old in zip(self._weights, self._versions, strict=False))
         return is_marked or (reads_them and any(one.requires_grad for one in self._sampled.changed()))
 
+    def has_new_gradients(self) -> bool:
+        grads = zip((weight.grad for _, weight in self._weights), self._grads, strict=True)
+        return any(now is not None and (old is None or old[0]() is not now) for now, old in grads)
+
     def lost(self) -> list[str]:
         """The paths of what has changed since `take`, and cannot be put back."""
         changed = set(map(id, self._sampled.changed()))

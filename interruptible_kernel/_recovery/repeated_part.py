@@ -25,7 +25,7 @@ class RepeatedPart:
     def __init__(self, trace: Trace, names: frozenset[str]) -> None:
         self.budget = Budget(_ALWAYS_COPIED)
         self._trace, self._names, self._searches = trace, names, Budget(ALWAYS_SEARCHED)
-        self._carried: frozenset[str] = frozenset()  # of its names, and of those that its functions read
+        self.carried = names  # of its names, and of those that its functions read
         self._found: tuple[BeforeImage, RandomMark] | None = None
         self._is_put_off = False
 
@@ -45,8 +45,8 @@ class RepeatedPart:
         point = point or RestorePoint(self._trace, frame, site.index, random)
         image.take()
         point.images.append(image)
-        point.unchecked |= self._carried
-        point.keep(frame, frame.lookup(self._names | self._carried))
+        point.unchecked |= self.carried
+        point.keep(frame, frame.lookup(self._names | self.carried))
         self.budget.note_done()
         return point
 
@@ -56,8 +56,8 @@ class RepeatedPart:
         if self._is_put_off or trace.step is None:
             return
         names = self._names | trace.journal.names_behind(frame, self._names)
-        self._carried = names - liveness.scratch_names(frame.scope, trace.step.site)
-        roots = objects_among(frame.lookup(self._carried))
+        self.carried = names - liveness.scratch_names(frame.scope, trace.step.site)
+        roots = objects_among(frame.lookup(self.carried))
         drawn = [trace.iterators.find(value) for value in roots.values()]
         roots |= {f"loader {place}": one.source for place, one in enumerate(drawn) if one and one.source is not None}
         is_first, self._found = self._found is None, (BeforeImage(trace.registry, roots), RandomMark(trace.rng))

@@ -27,6 +27,7 @@ from .._state.objects.kinds import Kind
 from .._state.samples import SMALL
 from .._tracing.fit_frame import FitFrame
 from .._tracing.frames import UNBOUND, Frame, Loop, Role
+from .._tracing.pending_graphs import holds_a_graph
 from .._tracing.trace import Trace
 from .budget import Budget
 from .random_mark import RandomMark
@@ -67,6 +68,19 @@ class RestorePoints:
                 is_unwatched = frame.site.is_atomic and frame.loops[-1] is step
                 point = self._bare_point(frame, frame.site) if is_unwatched else None
         return point if point and point.holds() else None
+
+    def carries_a_graph(self, *, or_a_used_one: bool) -> bool:
+        """Whether the open step's training would read a graph from an earlier step, which no checkpoint can hold."""
+        step, frame = self._trace.step, self._trace.step_frame
+        head = next((one.head for site, one in self._steps.items() if step and site.parent is step.site), None)
+        if not (head and frame):
+            return False
+        visits = self._trace.registry.reachable(
+            objects_among(frame.lookup(head.carried)),
+            lambda value: or_a_used_one and isinstance(value, torch.nn.Module),
+        )
+        tensors = [visit.value for visit in visits if visit.kind is Kind.TENSOR and not kinds.is_lazy(visit.value)]
+        return holds_a_graph(tensors) or (or_a_used_one and not all(one.is_leaf for one in tensors))
 
     # What the hooks report
 

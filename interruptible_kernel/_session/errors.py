@@ -69,8 +69,9 @@ class ErrorSaver:
         is_in_a_step = point.scratch is not None
         if point.has_new_weights(reads_them=True) or (is_in_a_step and not self._trace.journal.steps):
             return False
+        has_gone_backward = is_in_a_step and any(image.has_new_gradients() for image in point.images)
         with point.restored() as lost:
-            if lost and is_in_a_step:
+            if (lost and is_in_a_step) or self._points.carries_a_graph(or_a_used_one=has_gone_backward):
                 return False
             if lost or not point.is_complete:
                 what = _text.names(lost) if lost else "something"

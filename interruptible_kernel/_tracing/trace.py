@@ -127,6 +127,8 @@ class Trace:
     def _next_failed(self, draws: TrackedIterator, error: BaseException) -> None:
         """`x, y = next(batches)` at the top of a step is as good as the loop's own draw: the pass has done nothing."""
         loop, frame = self.step, self.frame
+        if self.fetching_since and frame.loops and (outer := frame.loops[-1].draws):
+            outer.before_failure = outer.before_failure or draws.before_failure  # the loop draws through a wrapper
         if (
             loop
             and frame is self.step_frame
