@@ -13,6 +13,7 @@ SAYS = {
     "quickstart": ["Finished 3,600 steps", "val_acc"],
     "gan": ["Finished 725 steps", "loss_g"],
     "restart": ["bit for bit"],
+    "typo": ["nothing is lost", "val_ac'", ": exact.", "Finished 150 steps", "The same weights"],
     "troubleshooting": ["loading item 137", "137.npy", ": exact.", "No step has ended", "Finished 20 steps"],
     "distilgpt2": ["Stopped at epoch 1/1, batch 9/20", ": exact.", "Finished 20 steps"],
 }

@@ -40,17 +40,16 @@ def with_a_mistake(case, chance):
 @pytest.mark.parametrize("case", CASES[:: 1 if TRIES > 1 else 3], ids=lambda case: case.name)
 def test_a_resume_after_an_error_is_what_it_says(case, seed, tmp_path, monkeypatch):
     chance = random.Random(f"{case.name}{seed}")
-    expected, steps = undisturbed(case, tmp_path / "plain")
+    expected, _ = undisturbed(case, tmp_path / "plain")
     set_up, cell = with_a_mistake(case, chance)
     monkeypatch.setenv("FAILS_IN", str(chance.choice([1, 2, 2, 3, 5])))
     lab = Lab(tmp_path, MISTAKE, set_up)
     with contextlib.suppress(FloatingPointError):
         lab.train(cell)
-    control, ticks = lab.session.control, lab.ticks
+    control = lab.session.control
     if control.error:  # or else the line is not reached that often
         lab = Lab(tmp_path, MISTAKE, set_up, seed=int(control.checkpoint is not None))
         lab.train(cell, resume=True)
         assert (lab.reasons, lab["marks"]) == ([], [])
-        # `tick()` stands before the update, so the step that failed may have counted itself.
-        assert "nothing is lost" not in control.summary or ticks + lab.ticks - steps in (0, 1)
+        assert "nothing is lost" not in control.summary or control.checkpoint.step == control.step
     assert lab.digest(case.result) == expected
