@@ -16,6 +16,7 @@ from .._state.graph.restorer import Restorer
 from .._state.object_registry import TrackedObject, maker
 from .._state.objects import closures, user_code
 from .._state.objects.kinds import Kind
+from .._state.objects.looking import is_a
 from .._state.settings import is_seed, is_typed, same, setting
 from .._tracing.baseline import Baseline
 from .._tracing.frames import Frame
@@ -124,7 +125,7 @@ def _is_setting_of_an_object(tracked: TrackedObject) -> bool:
     """A short list inside a config is merged with the config's other settings; a tuple cannot change in place."""
     value = tracked.get()
     is_short = isinstance(value, list) and isinstance(setting(value), list) and not tracked.origin.isidentifier()
-    return isinstance(value, tuple | frozenset) or (is_short and not tracked.origin.endswith(".indices"))
+    return is_a(value, tuple | frozenset) or (is_short and not tracked.origin.endswith(".indices"))
 
 
 def _plain(value: object) -> object:

@@ -17,6 +17,7 @@ from .._state.checksum import checksum, is_on_disk
 from .._state.object_registry import TrackedObject, native_checksum
 from .._state.objects import kinds, members, native, randomness, set_order, sharded
 from .._state.objects.kinds import Kind
+from .._state.objects.looking import is_a, own_attributes
 
 _ALWAYS_COPIED = 2**24  # bytes; a larger input is copied only if the cell can be seen to change it
 _HAS_ATTRIBUTES = (Kind.INSTANCE, Kind.PROTOCOL, Kind.MODULE, Kind.ITERATOR)
@@ -91,7 +92,7 @@ def _restorer_of(value: Any) -> Callable[[], object] | None:
         return functools.partial(value.__init__, value.copy())
     if kind is Kind.RANDOM:
         return functools.partial(randomness.set_state, value, randomness.state_of(value))
-    if isinstance(value, list | set | collections.deque):
+    if is_a(value, list | set | collections.deque):
         return functools.partial(members.refill, value, list(value), set_order.layout_of(value))
     if kind is Kind.MAPPING:
         return functools.partial(_refill_mapping, value, members.parts(value, kind))
@@ -126,7 +127,7 @@ def _of_tensor(tensor: torch.Tensor) -> Callable[[], object] | None:
 
 
 def _of_attributes(value: object, kind: Kind) -> Callable[[], object]:
-    own = getattr(value, "__dict__", {})
+    own = own_attributes(value)
     # A module's weights and hooks, and an optimizer's hooks, are in tables that are not tracked themselves.
     has_tables = kind is Kind.MODULE or kinds.is_optimizer_or_scheduler(value)
     tables = [(table, dict(table)) for table in [own, *(own.values() if has_tables else ())] if isinstance(table, dict)]

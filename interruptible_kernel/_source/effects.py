@@ -290,11 +290,11 @@ def _look_up(node: ast.AST, names: Mapping[str, object]) -> object:
         if value is _UNKNOWN or value is None:
             return _UNKNOWN
         owner, value = value, inspect.getattr_static(value, attribute, _UNKNOWN)
-        if isinstance(value, staticmethod | classmethod):
+        if issubclass(type(value), staticmethod | classmethod):
             value = value.__func__
-        elif type(value) is FunctionType and not isinstance(owner, type | ModuleType):
+        elif type(value) is FunctionType and not issubclass(type(owner), type | ModuleType):
             value = value if attribute in getattr(owner, "__dict__", ()) else MethodType(value, owner)
-        elif isinstance(value, property):
+        elif issubclass(type(value), property):
             return _UNKNOWN
     return _UNKNOWN if value is None else value
 

@@ -26,6 +26,7 @@ from . import fingerprint
 from .checksum import checksum, is_on_disk
 from .objects import hooks, kinds, members, native, sharded, user_code
 from .objects.kinds import SCALARS, Kind
+from .objects.looking import is_a
 from .rebuilding import is_irreplaceable
 from .samples import SMALL, is_bulk, is_index, is_long_text, is_mapped
 from .settings import same, settings_among
@@ -120,7 +121,7 @@ def native_checksum(value: object) -> int | None:
 
 
 def _version(value: object) -> int:
-    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
+    return value._version if is_a(value, torch.Tensor) and not value.is_inference() else 0
 
 
 @dataclass

@@ -14,6 +14,7 @@ from .._data.iterator_tracking import TrackedIterator
 from .._source.effects import Effects
 from .._source.sites import Scope, Site
 from .._state.object_registry import TrackedObject
+from .._state.objects.looking import own_attributes
 from .._state.objects.randomness import States
 from .._state.settings import Setting
 from .._state.value_snapshot import ValueSnapshot
@@ -172,7 +173,7 @@ def value_at(name: str, variables: Mapping[str, object]) -> object:
     root, *attributes = name.split(".")
     value = variables.get(root, UNBOUND)
     for attribute in attributes:
-        own = getattr(value, "__dict__", {})
+        own = own_attributes(value)
         holders = [own, *(own.get(group, {}) for group in ("_modules", "_parameters", "_buffers"))]
         value = next((holder[attribute] for holder in holders if attribute in holder), UNBOUND)
     return value

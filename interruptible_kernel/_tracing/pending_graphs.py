@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from .._state.objects import autograd
+from .._state.objects.looking import is_a
 
 _LONGEST_WAIT = 5.0  # seconds
 
@@ -49,14 +50,14 @@ class PendingGraphs:
 
     def _look(self, values: list[object], may_evaluate: bool) -> bool:
         """A run that is never without a graph gets its checkpoint after one update."""
-        pending = [value for value in values if isinstance(value, torch.Tensor) and _is_pending(value)]
+        pending = [value for value in values if is_a(value, torch.Tensor) and _is_pending(value)]
         is_evaluating = may_evaluate and torch.is_grad_enabled() and any(map(_is_in_eval_mode, values))
         if not pending or is_evaluating or (self._since and _stamp(self._weights) != self._stamps[1]):
             return False
         if self._since and time.monotonic() - self._since > _LONGEST_WAIT:
             return False
         self._tensors, self._leaves = list(map(weakref.ref, pending)), autograd.usable_leaves(pending[0])
-        self._weights = [value for value in values if isinstance(value, torch.nn.Parameter)]
+        self._weights = [value for value in values if is_a(value, torch.nn.Parameter)]
         self._stamps, self._since = (_stamp(self._leaves), _stamp(self._weights)), self._since or time.monotonic()
         return True
 

@@ -17,6 +17,7 @@ from .._source.sites import Site, dotted, last_name, walk_scope
 from .._state.object_registry import TrackedObject
 from .._state.objects import kinds
 from .._state.objects.kinds import Kind
+from .._state.objects.looking import is_a
 from .._state.samples import is_mapped
 
 # Calls that only put a path together, so that an argument with them can be worked out an extra time.
@@ -41,7 +42,7 @@ def evaluated(arguments: Iterable[types.CodeType], variables: Mapping[str, objec
         except Exception:  # it uses a name that the statement itself binds
             _log.ignored("working out an argument")
             continue
-        if isinstance(value, str | os.PathLike) and len(text := os.fsdecode(value)) < 4096:
+        if is_a(value, str | os.PathLike) and len(text := os.fsdecode(value)) < 4096:
             yield text
 
 
