@@ -36,7 +36,7 @@ class CallHooks:
 
     def __init__(self, trace: Trace, loops: LoopHooks, hooks: Hooks, host: Host, *, has_peers: bool) -> None:
         self._trace, self._loops, self._host, self._has_peers = trace, loops, host, has_peers
-        self._functions = InstrumentedFunctions(hooks, self._tell_of_missing_source)
+        self._functions = InstrumentedFunctions(hooks, self._tell_of_unseen_loops)
         self._left_alone: set[object] = set()  # libraries' functions that steps call
         self._unreadable: set[str] = set()
 
@@ -55,11 +55,14 @@ class CallHooks:
                 if callee is not iter and callee is not time.sleep and callee is not builtins.input
                 else self._stand_in(callee)
             )
-        if isinstance(callee, torch.nn.Module):
+        if issubclass(cls, torch.nn.Module):
             trace.journal.work += trace.frame.quick or next(callee.parameters(), None) is not None
             return callee
         if cls is _METHOD:
-            if isinstance(callee.__self__, torch.nn.Module) and getattr(callee, "__name__", "") not in _MODULE_API:
+            if (
+                issubclass(type(callee.__self__), torch.nn.Module)
+                and getattr(callee, "__name__", "") not in _MODULE_API
+            ):
                 if trace.frame.quick or getattr(callee, "__name__", "") == "forward":
                     trace.journal.work += 1
                 elif self._functions.of(callee) is callee:
@@ -77,7 +80,7 @@ class CallHooks:
             if (
                 type(function) is _FUNCTION
                 and not any(functions_of(function))
-                and not isinstance(getattr(callee, "__self__", None), torch.nn.Module)
+                and not (cls is _METHOD and issubclass(type(callee.__self__), torch.nn.Module))
             ):
                 self._left_alone = {function} if len(self._left_alone) > 1000 else self._left_alone | {function}
             return callee
@@ -175,13 +178,12 @@ class CallHooks:
     def _ask(self, function: Callable[..., str], *arguments: object, **keywords: object) -> str:
         return self._host.ask(functools.partial(function, *arguments, **keywords))
 
-    def _tell_of_missing_source(self, code: CodeType) -> None:
+    def _tell_of_unseen_loops(self, code: CodeType, why: str) -> None:
         has_loop = any(step.opname in ("FOR_ITER", "JUMP_BACKWARD") for step in dis.get_instructions(code))
         if has_loop and "backward" in code.co_names and code.co_qualname not in self._unreadable:
             self._unreadable.add(code.co_qualname)
             self._trace.control.tell(
-                f"The loops in `{code.co_qualname}` cannot be seen: its source is missing, or has changed since it was "
-                "imported. The run cannot stop inside it. Reloading its module cures that.",
+                f"The loops in `{code.co_qualname}` cannot be seen, so the run cannot stop inside it: {why}.",
                 is_warning=True,
             )
 
