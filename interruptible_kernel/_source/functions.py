@@ -1,23 +1,29 @@
-"""Finds the source of a live function, and proves that it is the source that was compiled."""
+"""Finds the source of a live function, and proves that it is the source that was compiled.
+
+The function need not be where its code says. `%autoreload` may patch one function of a module, with code compiled from
+a reformatted copy of it alone, and leave the others with the line numbers that they had before the edit.
+"""
 
 from __future__ import annotations
 import __future__
 
 import ast
+import bisect
 import copy
 import dis
 import functools
 import inspect
 import linecache
-import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType
 
 from .._owner import is_user_file
+from .blocks import compiling_again
 
 # These depend on whether a module was compiled whole or, as IPython does, statement by statement.
 _INCIDENTAL = {"PUSH_NULL", "EXTENDED_ARG", "NOP"}
+_SIGNATURE_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
 @dataclass(frozen=True)
@@ -27,30 +33,31 @@ class Source:
     node: ast.FunctionDef
     statement: ast.stmt  # the top-level statement that holds it
     module: ast.Module
-    code: CodeType
+    code: CodeType  # compiled in its place, so with the name and lines that an import would give it
 
     def compile_with(self, body: list[ast.stmt]) -> CodeType | None:
         """Compile the function with another body, in its place, so that closures and private names still fit."""
         changed = copy.copy(self.node)
         changed.body = body
         statement = copy.deepcopy(self.statement, {id(self.node): changed})
+        wanted = self.node.name, _first_line(self.node)
         flags = self.code.co_flags & __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", SyntaxWarning)
-            module = compile(ast.Module([statement], []), self.code.co_filename, "exec", flags, dont_inherit=True)
-        wanted = self.code.co_name, self.code.co_firstlineno
+        module = compile(ast.Module([statement], []), self.code.co_filename, "exec", flags, dont_inherit=True)
         return next((code for code in nested_code(module) if (code.co_name, code.co_firstlineno) == wanted), None)
 
 
 def find_source(code: CodeType) -> Source | None:
-    """None for a library's function, and for one whose file has changed since it was imported."""
-    if not is_user_file(code.co_filename):
+    """None for a library's function, and for one that was edited in its file before it was first looked up."""
+    if not is_user_file(code.co_filename) or code.co_name.startswith("<"):
         return None
-    source = _source_in("".join(linecache.getlines(code.co_filename)), code.co_filename, code)
-    if source is None and not code.co_name.startswith("<"):
+    proven = _proven(code.co_filename, code)
+    if not proven:
+        earlier = "".join(linecache.getlines(code.co_filename))
         linecache.checkcache(code.co_filename)
-        source = _source_in("".join(linecache.getlines(code.co_filename)), code.co_filename, code)
-    return source
+        texts = "".join(linecache.getlines(code.co_filename)), earlier
+        found = (_source_in(text, code.co_filename, code) for text in texts)
+        proven += filter(None, [next(filter(None, found), None)])
+    return proven[0] if proven else None
 
 
 def is_generator(code: CodeType) -> bool:
@@ -64,20 +71,48 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
             yield from nested_code(constant)
 
 
+@functools.lru_cache(maxsize=2048)
+def _proven(filename: str, code: CodeType) -> list[Source]:
+    """Holds the source once it is found, since an edit to the file does not change a function that is loaded."""
+    return []
+
+
 @functools.lru_cache(maxsize=512)
 def _source_in(text: str, filename: str, code: CodeType) -> Source | None:
-    module = _parse(text)
-    for statement in module.body:
-        if (statement.end_lineno or 0) < code.co_firstlineno:
-            continue
-        for node in ast.walk(statement):
-            if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-                first_line = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
-                if first_line == code.co_firstlineno:
-                    source = Source(node, statement, module, code)
-                    compiled = source.compile_with(node.body)
-                    return source if compiled and _behaviour(compiled) == _behaviour(code) else None
-    return None
+    with compiling_again():
+        module, wanted = _parse(text), _behaviour(code)
+        named = [
+            Source(node, statement, module, code)
+            for statement in module.body
+            for node in ast.walk(statement)
+            if isinstance(node, ast.FunctionDef) and node.name == code.co_name
+        ]
+        alike = []
+        for source in sorted(named, key=lambda source: _first_line(source.node) != code.co_firstlineno):
+            try:
+                compiled = source.compile_with(source.node.body)
+            except SyntaxError:  # the file is half edited
+                continue
+            if compiled and (_behaviour(compiled) == wanted or _reformatted(source, compiled) == wanted):
+                alike.append(replace(source, code=compiled))
+                if compiled.co_qualname == code.co_qualname:
+                    return alike[-1]
+        return alike[0] if alike else None
+
+
+def _reformatted(source: Source, compiled: CodeType) -> object:
+    """Its behaviour with another layout, which can change how jumps are compiled."""
+    statement = ast.parse(ast.unparse(source.statement)).body[0]
+    pairs = zip(ast.walk(source.statement), ast.walk(statement), strict=False)
+    twin = next((new for old, new in pairs if old is source.node), None)
+    if not isinstance(twin, ast.FunctionDef):
+        return None
+    again = Source(twin, statement, source.module, compiled).compile_with(twin.body)
+    return again and _behaviour(again)
+
+
+def _first_line(node: ast.FunctionDef) -> int:
+    return min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
 
 
 @functools.lru_cache(maxsize=64)
@@ -88,13 +123,36 @@ def _parse(text: str) -> ast.Module:
         return ast.Module([], [])
 
 
-def _behaviour(code: CodeType) -> list[tuple[str, str]]:
+def _behaviour(code: CodeType) -> list[object]:
+    return [(_signature(part), _steps(part)) for part in nested_code(code)]
+
+
+def _signature(code: CodeType) -> object:
+    counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags & _SIGNATURE_FLAGS
+    return counts, code.co_varnames
+
+
+def _steps(code: CodeType) -> list[object]:
+    """With where each jumps to and which handler covers it, since an edit may change nothing but indentation."""
+    bytecode = dis.Bytecode(code)
+    steps = [step for step in bytecode if step.opname not in _INCIDENTAL]
+    place = functools.partial(bisect.bisect_left, [step.offset for step in steps])
+    handlers = {
+        index: place(entry.target)
+        for entry in bytecode.exception_entries  # type: ignore[attr-defined]
+        for index in range(place(entry.start), place(entry.end))
+    }
     return [
         (
             step.opname.replace("LOAD_METHOD", "LOAD_ATTR"),
-            "" if step.opcode in dis.hasjrel or isinstance(step.argval, CodeType | frozenset) else repr(step.argval),
+            place(step.argval) if step.opcode in dis.hasjrel else _argument(step.argval),
+            handlers.get(index),
         )
-        for part in nested_code(code)
-        for step in dis.get_instructions(part)
-        if step.opname not in _INCIDENTAL
+        for index, step in enumerate(steps)
     ]
+
+
+def _argument(value: object) -> object:
+    if isinstance(value, frozenset):
+        return sorted(map(repr, value))
+    return None if isinstance(value, CodeType) else repr(value)

@@ -13,19 +13,22 @@ from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 from .._owner import is_traced_module, is_user_file
+from . import blocks
 from .functions import find_source, is_generator
 from .rewrite import Hooks, Rewriter
 from .sites import Scope
 
 _LEFT_ALONE = {"forward", "__getitem__", "__getitems__"}
+_NO_SOURCE = "its source is missing, or has changed since it was imported. Reloading its module cures that"
+_TOO_DEEP = "its blocks are nested as deeply as Python allows. Moving some of them into another function cures that"
 
 
 class InstrumentedFunctions:
     """Makes each copy when its function is first called."""
 
-    def __init__(self, hooks: Hooks, on_missing_source: Callable[[CodeType], None]) -> None:
+    def __init__(self, hooks: Hooks, on_unseen: Callable[[CodeType, str], None]) -> None:
         self._hooks = hooks
-        self._on_missing_source = on_missing_source
+        self._on_unseen = on_unseen
         self._codes: dict[tuple[str, CodeType], CodeType | None] = {}
 
     def of(self, callee: Any) -> Any:
@@ -77,12 +80,20 @@ class InstrumentedFunctions:
     def _instrument(self, code: CodeType) -> CodeType | None:
         source = find_source(code)
         if source is None:
-            self._on_missing_source(code)
+            self._on_unseen(code, _NO_SOURCE)
             return None
-        scope = Scope(code.co_qualname, source.node.body, source.module, ast.unparse(source.node.args))
-        rewriter = Rewriter(scope, self._hooks)
-        instrumented = source.compile_with(rewriter.function_body())
-        return rewriter.link(instrumented) if instrumented and instrumented.co_freevars == code.co_freevars else None
+        scope = Scope(source.code.co_qualname, source.node.body, source.module, ast.unparse(source.node.args))
+
+        def compile_within(most_blocks: int | None) -> CodeType | None:
+            rewriter = Rewriter(scope, self._hooks, most_blocks)
+            compiled = source.compile_with(rewriter.function_body())
+            return rewriter.link(compiled) if compiled and compiled.co_freevars == code.co_freevars else None
+
+        try:
+            return blocks.compile_to_fit(compile_within)
+        except blocks.TooDeep:
+            self._on_unseen(code, _TOO_DEEP)
+            return None
 
     def _through_decorator(self, wrapper: FunctionType) -> FunctionType:
         """A library's decorator, such as `torch.no_grad()`, round the instrumented copy of what it wraps."""

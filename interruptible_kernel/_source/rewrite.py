@@ -11,7 +11,11 @@ A step can end anywhere in the user's code, and `sys.settrace` would cost 100 µ
     while test:               while T.more(site) and (T.is_inside() or T.tested(test)):
 
 The hooks (T) and the sites are constants of the compiled code, so no name appears among the user's variables.
-The user's callee is called from the user's frame, so `super()` and `locals()` are unchanged.
+The user's callee is called from the user's frame, so `super()` and `locals()` are unchanged. A hook that can raise the
+user's error has the position that Python would give that error.
+
+Each loop, simple statement and function also gets a `try`. Where Python's limit on nested blocks leaves no room for
+all of them, the innermost go first, and a loop without one is closed by the statement that stops the exception.
 
 Functions and classes defined in the code are left alone: `instrumented_functions` rewrites one when it is called.
 Lambdas, generators and async loops are never rewritten, so a run cannot stop inside one.
@@ -20,13 +24,18 @@ Lambdas, generators and async loops are never rewritten, so a run cannot stop in
 from __future__ import annotations
 
 import ast
+import contextlib
 import copy
+import sys
 from types import CodeType
 from typing import Any, Protocol, TypeVar
 
+from . import blocks
 from .sites import Comprehension, Definition, Scope, Site, drawn_from, last_name
 
 _Located = TypeVar("_Located", bound=ast.stmt | ast.expr)
+_BLAMES_THE_ITERABLE = sys.version_info >= (3, 12, 7)  # for a failed draw; before that, the whole loop
+_MOST_METHOD_ARGUMENTS = 29  # with more, Python does not compile a call as that of a method
 
 
 class Hooks(Protocol):
@@ -48,14 +57,14 @@ class Hooks(Protocol):
 class Rewriter:
     """Rewrites one cell or function."""
 
-    def __init__(self, scope: Scope, hooks: Hooks) -> None:
+    def __init__(self, scope: Scope, hooks: Hooks, most_blocks: int | None = None) -> None:
         self._scope = scope
         self._hooks = hooks
+        self._most_blocks = most_blocks
         self._constants: dict[str, object] = {}
 
     def cell(self) -> ast.Module:
-        body = self._block(self._scope.body)
-        return ast.fix_missing_locations(ast.Module(body, []))
+        return ast.Module(self._block(self._scope.body, 0), [])
 
     def function_body(self) -> list[ast.stmt]:
         first, last = self._scope.body[0], self._scope.body[-1]
@@ -63,7 +72,7 @@ class Rewriter:
             self._hook("calls.enter", self._constant(self._scope)), [ast.Return(self._hook("calls.recorded"))], []
         )
         leave = _placed(ast.Expr(self._hook("calls.leave")), last)
-        return [_placed(skip, first), _placed(ast.Try(self._block(self._scope.body), [], [], [leave]), first)]
+        return [_placed(skip, first), _placed(ast.Try(self._block(self._scope.body, 1), [], [], [leave]), first)]
 
     def link(self, code: CodeType) -> CodeType:
         """Replace the placeholders in compiled code with the objects that they stand for."""
@@ -80,69 +89,92 @@ class Rewriter:
         self._constants[placeholder] = value
         return ast.Constant(placeholder)
 
-    def _hook(self, name: str, *arguments: ast.expr | Site) -> ast.expr:
+    def _hook(self, name: str, *arguments: ast.expr | Site) -> ast.Call:
         values = [self._constant(value) if isinstance(value, Site) else value for value in arguments]
         group, _, method = name.partition(".")
         return ast.Call(ast.Attribute(self._constant(getattr(self._hooks, group)), method, ast.Load()), values, [])
 
-    def _block(self, block: list[ast.stmt]) -> list[ast.stmt]:
-        return [self._guarded(node) for node in block]
+    def _block(self, block: list[ast.stmt], depth: int) -> list[ast.stmt]:
+        """`depth` is the number of blocks that are open round it."""
+        return [self._guarded(node, depth) for node in block]
 
-    def _guarded(self, node: ast.stmt) -> ast.stmt:
+    def _part(self, node: ast.stmt, name: str, depth: int) -> list[ast.stmt]:
+        return self._block(getattr(node, name), depth + blocks.opened_by(node, name))
+
+    def _has_room(self, node: ast.stmt, depth: int) -> bool:
+        return self._most_blocks is None or depth + blocks.depth_of(node) <= self._most_blocks
+
+    def _closing(self, site: Site) -> list[ast.stmt]:
+        """For the loops under a statement that stops an exception, which may have had no room to close themselves."""
+        return [] if self._most_blocks is None else [ast.Expr(self._hook("loops.close", site))]
+
+    def _guarded(self, node: ast.stmt, depth: int) -> ast.stmt:
         if isinstance(node, ast.Global | ast.Nonlocal) or getattr(node, "module", "") == "__future__":
             return node
         site = self._scope.site_of[node]
-        return _placed(ast.If(self._hook("statements.at", site), self._statement(copy.copy(node), site), []), node)
+        body = self._statement(copy.copy(node), site, depth)
+        return _placed(ast.If(self._hook("statements.at", site), body, []), node)
 
-    def _statement(self, node: ast.stmt, site: Site) -> list[ast.stmt]:
+    def _statement(self, node: ast.stmt, site: Site, depth: int) -> list[ast.stmt]:
         match node:
             case ast.For() | ast.While():
-                return self._loop(node, site)
+                return self._loop(node, site, depth)
             case ast.If():
                 node.test = ast.IfExp(
                     self._hook("statements.decided", site),
                     self._hook("statements.branch", site),
                     self._expression(node.test),
                 )
-                node.body, node.orelse = self._block(node.body), self._block(node.orelse)
+                ast.copy_location(node.test, node)
+                node.body, node.orelse = self._block(node.body, depth), self._block(node.orelse, depth)
             case ast.With():
                 node.items = [self._expression(item) for item in node.items]
-                node.body = self._block(node.body)
+                node.body = self._part(node, "body", depth)
+                return [node, *self._closing(site)]
             case ast.Try():
-                node.body = [*self._block(node.body), _placed(ast.Expr(self._hook("statements.attempted", site)), node)]
-                node.handlers = [self._handler(handler) for handler in node.handlers]
-                node.orelse, node.finalbody = self._block(node.orelse), self._block(node.finalbody)
+                attempted = _placed(ast.Expr(self._hook("statements.attempted", site)), node)
+                in_handlers = depth + blocks.opened_by(node, "handlers")
+                node.body = [*self._part(node, "body", depth), attempted]
+                node.handlers = [self._handler(handler, site, in_handlers) for handler in node.handlers]
+                node.orelse = self._part(node, "orelse", depth)
+                if node.finalbody:
+                    node.finalbody = [*self._closing(site), *self._part(node, "finalbody", depth)]
             case ast.Match():
                 node.subject = self._expression(node.subject)
-                node.cases = [ast.match_case(case.pattern, case.guard, self._block(case.body)) for case in node.cases]
+                node.cases = [ast.match_case(c.pattern, c.guard, self._block(c.body, depth)) for c in node.cases]
             case ast.Return(value=ast.expr() as value):
                 node.value = ast.copy_location(self._hook("statements.result", self._expression(value)), value)
             case ast.Expr() if self._scope.body is self._scope.module.body and site.node is self._scope.body[-1]:
                 node.value = ast.copy_location(self._hook("statements.result", self._expression(node.value)), node)
             case _:
                 node = self._expression(node)
-        if site.is_compound or site.is_jump:
+        if site.is_compound or site.is_jump or not self._has_room(node, depth + 2):
             return [node]
         return [ast.Try([node], [ast.ExceptHandler(self._hook("statements.forgiven"), None, [ast.Pass()])], [], [])]
 
-    def _loop(self, node: ast.For | ast.While, site: Site) -> list[ast.stmt]:
-        body, test = self._block(node.body), self._hook("loops.more", site)
-        source: ast.expr = ast.Constant(None)
+    def _loop(self, node: ast.For | ast.While, site: Site, depth: int) -> list[ast.stmt]:
+        closes_itself = self._has_room(node, depth + 1)
+        depth += closes_itself
+        body, orelse = self._part(node, "body", depth), self._part(node, "orelse", depth)
+        more = self._hook("loops.more", site)
         if isinstance(node, ast.For):
-            source = ast.IfExp(self._hook("statements.decided", site), source, self._counted(node.iter))
-            body.insert(
-                0, ast.If(self._hook("loops.has_item"), [ast.Assign([node.target], self._hook("loops.take"))], [])
-            )
+            blamed = node.iter if _BLAMES_THE_ITERABLE else node
+            source = ast.IfExp(self._hook("statements.decided", site), ast.Constant(None), self._source(node.iter))
+            opening, test = _blamed_on(self._hook("loops.open", site, source), blamed), _blamed_on(more, blamed)
+            taking = ast.If(self._hook("loops.has_item"), [ast.Assign([node.target], self._hook("loops.take"))], [])
+            body.insert(0, taking)
         else:
-            tested = self._hook("loops.tested", self._expression(node.test))
-            test = ast.BoolOp(ast.And(), [test, ast.BoolOp(ast.Or(), [self._hook("loops.is_inside"), tested])])
-        loop = ast.While(test, body, self._block(node.orelse))
+            opening = self._hook("loops.open", site, ast.Constant(None))
+            tested = _blamed_on(self._hook("loops.tested", _truth(self._expression(node.test))), node)
+            test = ast.BoolOp(ast.And(), [more, ast.BoolOp(ast.Or(), [self._hook("loops.is_inside"), tested])])
+        loop: list[ast.stmt] = [ast.Expr(opening), ast.While(test, body, orelse)]
         close = ast.Expr(self._hook("loops.close", site))
-        return [ast.Try([ast.Expr(self._hook("loops.open", site, source)), loop], [], [], [close])]
+        return [ast.Try(loop, [], [], [close])] if closes_itself else [*loop, close]
 
-    def _handler(self, node: ast.ExceptHandler) -> ast.ExceptHandler:
+    def _handler(self, node: ast.ExceptHandler, owner: Site, depth: int) -> ast.ExceptHandler:
         caught = self._hook("statements.catches", self._scope.site_of[node], node.type or self._constant(BaseException))
-        return ast.copy_location(ast.ExceptHandler(_placed(caught, node), node.name, self._block(node.body)), node)
+        body = [*self._closing(owner), *self._block(node.body, depth)]
+        return ast.copy_location(ast.ExceptHandler(_placed(caught, node), node.name, body), node)
 
     def _expression(self, node: object) -> Any:
         """A rewritten copy: the scope's own tree stays as it was, for analysis."""
@@ -165,7 +197,16 @@ class Rewriter:
         node.func = ast.copy_location(
             self._hook("calls.backward" if name == "backward" else "calls.call", node.func), node.func
         )
+        _place_as_a_method_call(node, original)
         return node
+
+    def _source(self, source: ast.expr) -> ast.expr:
+        """Python loops over a set of literals as a frozenset, whose order may be another."""
+        if isinstance(source, ast.Set):
+            with contextlib.suppress(TypeError, ValueError):
+                items: Any = frozenset(map(ast.literal_eval, source.elts))
+                return ast.copy_location(ast.Constant(items), source)
+        return self._counted(source)
 
     def _counted(self, source: ast.expr) -> ast.expr:
         """An iterator that has a name outlives this statement, so its position is part of the state."""
@@ -177,7 +218,8 @@ class Rewriter:
         node, first = copy.copy(original), self._scope.site_of[original.generators[0]]
         node.generators = []
         for generator in original.generators:
-            source = self._hook("comprehensions.iterate", self._scope.site_of[generator], self._counted(generator.iter))
+            source = self._hook("comprehensions.iterate", self._scope.site_of[generator], self._source(generator.iter))
+            _blamed_on(source, generator.iter if _BLAMES_THE_ITERABLE else original)
             tests: list[ast.expr] = [
                 ast.BoolOp(ast.Or(), [self._hook("loops.is_inside"), self._expression(test)]) for test in generator.ifs
             ]
@@ -187,10 +229,31 @@ class Rewriter:
             node.value = self._hook("comprehensions.keep", first, self._expression(node.value))
         else:
             node.elt = self._hook("comprehensions.keep", first, self._expression(node.elt))
-        return ast.copy_location(self._hook("comprehensions.collected", first, node), original)
+        return _blamed_on(self._hook("comprehensions.collected", first, node), original)
 
 
-def _placed(node: _Located, where: ast.stmt | ast.ExceptHandler) -> _Located:
+def _truth(test: ast.expr) -> ast.expr:
+    """As a condition, which asks each operand of `and` and `or` for its truth only once."""
+    return ast.IfExp(test, ast.Constant(True), ast.Constant(False))
+
+
+def _place_as_a_method_call(node: ast.Call, original: ast.Call) -> None:
+    """In a chain of calls over several lines, Python blames the line of the method's name."""
+    method = original.func
+    is_unpacking = any(isinstance(one, ast.Starred) for one in node.args) or not all(one.arg for one in node.keywords)
+    count = len(node.args) + len(node.keywords) + bool(node.keywords)
+    if not isinstance(method, ast.Attribute) or is_unpacking or count > _MOST_METHOD_ARGUMENTS:
+        return
+    if method.end_lineno and method.end_col_offset and method.end_lineno != node.lineno:
+        node.lineno, node.col_offset = method.end_lineno, max(0, method.end_col_offset - len(method.attr))
+
+
+def _blamed_on(hook: ast.Call, where: ast.stmt | ast.expr) -> ast.expr:
+    _placed(hook.func, where)  # or Python would take the last line for that of the method's name
+    return ast.copy_location(hook, where)
+
+
+def _placed(node: _Located, where: ast.stmt | ast.expr | ast.ExceptHandler) -> _Located:
     """Give added code the first line of `where`, with no columns for a traceback to underline."""
     node.lineno = node.end_lineno = where.lineno
     node.col_offset = node.end_col_offset = where.col_offset

@@ -5,6 +5,7 @@ from __future__ import annotations
 from types import CodeType
 
 from .._control.cell import Cell, Host
+from .._source.blocks import compile_to_fit
 from .._source.rewrite import Rewriter
 from .hooks.calls import CallHooks
 from .hooks.comprehensions import ComprehensionHooks
@@ -24,8 +25,11 @@ class Tracer:
         self.calls = CallHooks(trace, self.loops, self, host, has_peers=has_peers)
 
     def compile(self, cell: Cell) -> CodeType:
-        rewriter = Rewriter(self.trace.frame.scope, self)
-        return rewriter.link(compile(rewriter.cell(), cell.filename, "exec", cell.flags, dont_inherit=True))
+        def compile_within(most_blocks: int | None) -> CodeType:
+            rewriter = Rewriter(self.trace.frame.scope, self, most_blocks)
+            return rewriter.link(compile(rewriter.cell(), cell.filename, "exec", cell.flags, dont_inherit=True))
+
+        return compile_to_fit(compile_within)
 
     def release(self) -> None:
         self.statements.before_statement = None

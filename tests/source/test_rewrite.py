@@ -84,9 +84,18 @@ def test_an_error_keeps_its_line():
     assert traceback.extract_tb(caught.tb)[-1].lineno == 3
 
 
-def test_source_is_trusted_only_if_it_compiles_to_the_live_code(tmp_path):
-    code = Lab(tmp_path, "def double(x):\n    return 2 * x")["double"].__code__
-    assert find_source(code).node.name == "double"
-    edited = "def double(x):\n    return 3 * x"
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("2 * x", "3 * x"),
+        ("(x, y)", "(y, x)"),
+        ("{1, 2}", "{1, 3}"),
+        ("        y += 1", "    y += 1"),
+    ],
+)
+def test_source_is_trusted_only_if_it_compiles_to_the_live_code(old, new, tmp_path):
+    text = "def double(x, y):\n    if x in {1, 2}:\n        x += 1\n        y += 1\n    return 2 * x"
+    assert find_source(Lab(tmp_path, text)["double"].__code__).node.name == "double"
+    code, edited = Lab(tmp_path, text)["double"].__code__, text.replace(old, new)
     linecache.cache[code.co_filename] = len(edited), None, edited.splitlines(keepends=True), code.co_filename
     assert find_source(code) is None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import types
 from collections.abc import Iterable, Iterator
@@ -63,7 +64,10 @@ class ComprehensionHooks:
         return type(made)([*loop.restored, *made])
 
     def _chained(self, site: Site, rest: Iterator[object]) -> Iterator[object]:
-        loop = self._finished[site]
+        loop, frame = self._finished[site], self._trace.frame
         first = list(itertools.islice(rest, 1))  # a resume ends, and restores the earlier items, in this draw
-        yield from itertools.chain(loop.restored, first, rest)
+        with contextlib.suppress(GeneratorExit):
+            yield from itertools.chain(loop.restored, first, rest)
+        if frame is self._trace.frame:
+            self._loops.close(site)  # `any` and `all` leave it early
         self._finished.pop(site, None)
