@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import itertools
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .. import _log
 from .._state.objects import kinds, members
 from .._state.objects.kinds import Kind
-from . import loaders
+from .._state.objects.looking import is_a
+from . import lengths, loaders
 
 TRANSPARENT = (enumerate, zip, itertools.islice, reversed)
 _SIMPLE_SOURCES: tuple[Iterable[object], ...] = (
@@ -38,7 +39,7 @@ class Proxy:
 def fixed_parts(iterator: Any) -> list[object] | None:
     """The iterators that a started one is made of, or None if any of them might draw random numbers later."""
     cls = type(iterator)
-    if cls in _SIMPLE or isinstance(iterator, Proxy) or (cls.__name__ == "iterator" and _is_over_data(iterator)):
+    if cls in _SIMPLE or is_a(iterator, Proxy) or (cls.__name__ == "iterator" and _is_over_data(iterator)):
         return [iterator]
     if loaders.is_loader_iterator(iterator):
         return [iterator] if loaders.has_fixed_order(iterator) else None
@@ -74,7 +75,7 @@ def is_untouched(item: Any, depth: int = 0) -> bool:
 def may_be_state(item: object, is_in_memory: bool, depth: int = 0) -> bool:
     """As in `for net, history in zip(nets, histories)`: it changes with the run, and is saved in its own right."""
     kind = kinds.kind_of(item)
-    if isinstance(item, tuple) and depth < 3:
+    if is_a(item, tuple) and depth < 3:
         return any(may_be_state(part, is_in_memory, depth + 1) for part in item[:32])
     if is_in_memory:
         return kind not in (Kind.SCALAR, Kind.VALUE)
@@ -86,7 +87,7 @@ def sources_of(iterable: object, depth: int = 0) -> Iterator[Any]:
     yield iterable
     if depth > 3:
         return
-    if isinstance(iterable, Proxy):
+    if is_a(iterable, Proxy):
         inner: list[object] = [iterable._iterator]
     elif type(iterable) in (*TRANSPARENT, itertools.cycle):
         inner = [p for item in gc.get_referents(iterable) for p in (item if type(item) is tuple else [item])]
@@ -104,15 +105,12 @@ def length_of(iterable: object) -> int | None:
     sources = list(sources_of(iterable))
     if any(type(source) in (itertools.cycle, itertools.islice) for source in sources):
         return None
-    lengths = []
-    for source in sources:
-        with _log.ignoring(Exception, "asking an iterable for its length"):
-            lengths.append(source.__length_hint__() if type(source) in _SIMPLE else _safe_length(source))
-    return min(lengths, default=None)
+    return min((count for count in map(_length, sources) if count is not None), default=None)
 
 
-def _safe_length(source: Any) -> int:
-    if kinds.is_loader(source) and getattr(source, "_dataset_kind", None):
-        # len() on a loader over a stream would make it warn later, if the stream turns out longer.
-        return -(-len(source.dataset) // (source.batch_size or 1))
-    return len(source)
+def _length(source: Any) -> int | None:
+    if type(source) not in _SIMPLE:
+        return lengths.length(source)
+    with contextlib.suppress(AttributeError, TypeError):  # it has no end
+        return int(source.__length_hint__())
+    return None

@@ -24,6 +24,7 @@ from typing import Any
 from .._owner import is_user_file
 from .._state import fingerprint, iterator_insides
 from .._state.objects import user_code
+from .._state.objects.looking import is_a
 from .._state.objects.randomness import States
 from . import loaders
 from .iterables import TRANSPARENT, Proxy, fixed_parts, is_untouched, may_be_state
@@ -181,7 +182,7 @@ class TrackedIterator:
             parts = fixed_parts(self.get())
             self._is_predictable, self._last = parts is not None, item if parts is None else _NOTHING
             # A named iterator checks its own items.
-            is_named = any(isinstance(part, Proxy) for part in parts or ())
+            is_named = any(is_a(part, Proxy) for part in parts or ())
             is_in_memory = parts is not None and not self.loader_iterators()
             self._first = None if is_named or may_be_state(item, is_in_memory) else fingerprint.digest(item)
             return item

@@ -13,6 +13,7 @@ from torch.utils import data
 from torch.utils.data import dataloader
 
 from .._patches import replace_attribute
+from .._state.objects.looking import is_a
 
 Loader = data.DataLoader[object]
 _STOCK_SAMPLERS = (
@@ -25,7 +26,7 @@ _STOCK_SAMPLERS = (
 
 
 def is_loader_iterator(value: object) -> bool:
-    return isinstance(value, getattr(dataloader, "_BaseDataLoaderIter", ()))
+    return is_a(value, getattr(dataloader, "_BaseDataLoaderIter", ()))
 
 
 def referents(iterator: object) -> list[object]:

@@ -13,6 +13,7 @@ from .._errors import TrainingError
 from .._source.sites import Site, dotted, last_name
 from .._state.object_registry import ObjectRegistry
 from .._state.objects.kinds import is_optimizer_or_scheduler
+from .._state.objects.looking import is_a
 from .._tracing.frames import UNBOUND, Frame, Loop, value_at
 from .history import MetricHistory
 
@@ -27,16 +28,22 @@ _HISTORY = re.compile(r"hist|log|metric|stat|result|record", re.I)
 
 def as_metric(value: Any) -> Any:
     """A float, a tensor to fetch later from its device, or None. Never anything that holds a graph."""
-    if type(value) is float:
+    cls = type(value)
+    if cls is float:
         return value
-    if type(value) is torch.Tensor or isinstance(value, torch.Tensor):
+    if cls is torch.Tensor or issubclass(cls, torch.Tensor):
         if value.is_cpu and not value.ndim and type(number := value.item()) is float:
             return number
         if value.numel() != 1 or value.is_complex() or value.is_meta:
             return None
         return float(value.item()) if value.is_cpu else value.detach().reshape(()).to(torch.float32, copy=True)
-    is_number = isinstance(value, numbers.Real) or (getattr(value, "shape", None) == () and hasattr(value, "item"))
-    return float(value) if is_number and not isinstance(value, str) else None
+    try:
+        is_number = issubclass(cls, numbers.Real) or (
+            hasattr(cls, "item") and hasattr(cls, "shape") and value.shape == ()
+        )
+        return float(value) if is_number and not issubclass(cls, str) else None
+    except (TypeError, ValueError, OverflowError):  # such as a date, or an integer of 400 digits
+        return None
 
 
 class MetricCollector:
@@ -123,7 +130,7 @@ class MetricCollector:
         self._each_step, self._sometimes = self._names_in(frame, loop)
         variables = frame.visible()
         read = {name: variables[name] for name in sorted(loop.site.all_reads) if name in variables}
-        found = [value for value in read.values() if isinstance(value, torch.optim.Optimizer)]
+        found = [value for value in read.values() if is_a(value, torch.optim.Optimizer)]
         if not found and not is_known:
             found = [
                 value
@@ -156,16 +163,14 @@ class MetricCollector:
         return self._names[loop.site]
 
     def _add_if_new(self, step: int, name: str, value: object) -> None:
-        identity = (
-            (id(value), value._version) if isinstance(value, torch.Tensor) and not value.is_inference() else value
-        )
+        if type(value) is tuple:  # no metric, and comparing it would compare its items
+            return
+        identity = (id(value), value._version) if is_a(value, torch.Tensor) and not value.is_inference() else value
         known = identity if name in self.logged else self._latest.get(name, UNBOUND)
-        if (known is not identity and not (type(identity) is tuple and known == identity)) and (
+        if (known is not identity and not (type(identity) is type(known) is tuple and known == identity)) and (
             metric := as_metric(value)
         ) is not None:
-            self._latest[name] = (
-                identity if type(identity) is tuple or not isinstance(value, torch.Tensor) else id(value)
-            )
+            self._latest[name] = identity if type(identity) is tuple or not is_a(value, torch.Tensor) else id(value)
             self._queue.append((step, name, metric))
             self.unseen.discard(name)
 
@@ -182,8 +187,8 @@ class MetricCollector:
             for name, items in _lists_at(call.func.value, variables).items():  # type: ignore[union-attr]
                 if items and self._lengths.get(name) != len(items):
                     self._lengths[name] = len(items)
-                    is_row = isinstance(items[-1], dict) and _HISTORY.search(name)
-                    for key, item in items[-1].items() if is_row else [(name, items[-1])]:
+                    is_row = is_a(items[-1], dict) and _HISTORY.search(name)
+                    for key, item in dict.items(items[-1]) if is_row else [(name, items[-1])]:
                         if _METRIC.search(str(key)) and key not in known and (metric := as_metric(item)) is not None:
                             self._queue.append(
                                 (step, f"epoch {key}" if key in (*self._each_step, "loss") else str(key), metric)
@@ -193,10 +198,6 @@ class MetricCollector:
 def _lists_at(node: Any, variables: Mapping[str, object]) -> dict[str, list[Any]]:
     if name := dotted(node):
         value = value_at(name, variables)
-        return {name: value} if isinstance(value, list) else {}
+        return {name: value} if is_a(value, list) else {}
     holder = value_at(dotted(getattr(node, "value", node)), variables)
-    return (
-        {str(key): items for key, items in holder.items() if isinstance(items, list)}
-        if isinstance(holder, dict)
-        else {}
-    )
+    return {str(key): items for key, items in holder.items() if is_a(items, list)} if is_a(holder, dict) else {}

@@ -20,6 +20,7 @@ from .. import _log
 from . import fingerprint, iterator_insides
 from .objects import kinds, members, native, randomness, sharded, values
 from .objects.kinds import Kind
+from .objects.looking import is_a
 
 LARGEST_MAP = 2**28  # bytes; a larger memory map is treated as a file, and is neither read whole nor stored
 _BLOCK = 2**26
@@ -42,7 +43,7 @@ def mapping_of(array: object) -> mmap.mmap | None:
     """The mapped file that a NumPy array lies in."""
     while hasattr(array, "base"):
         array = array.base
-    return array if isinstance(array, mmap.mmap) else None
+    return array if is_a(array, mmap.mmap) else None
 
 
 def is_on_disk(array: Any) -> bool:
@@ -96,7 +97,7 @@ class _Summer(pickle.Pickler):
         if kind is Kind.ARRAY:
             return _of_array(value), members.extras(value, kind)
         if kind is Kind.VALUE:
-            return bytes(value) if isinstance(value, bytes) else values.encode(value)
+            return bytes(value) if is_a(value, bytes) else values.encode(value)
         if id(value) in self._met:
             return self._met[id(value)][0]
         self._met[id(value)] = len(self._met), value
@@ -114,7 +115,7 @@ class _Summer(pickle.Pickler):
                     raise TypeError("its state cannot be read")
                 return position
             case Kind.SEQUENCE:
-                return set(value) if isinstance(value, set | frozenset) else list(value), members.extras(value, kind)
+                return set(value) if is_a(value, set | frozenset) else list(value), members.extras(value, kind)
         hidden = native.contents(value) if kinds.has_native_state(value) else None
         return type(value).__name__, members.parts(value, kind), members.extras(value, kind), hidden
 

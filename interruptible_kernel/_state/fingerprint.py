@@ -17,6 +17,7 @@ from zlib_ng import zlib_ng
 
 from .objects import kinds, members, sharded, values
 from .objects.kinds import Kind
+from .objects.looking import is_a
 
 QUICK = 2**24  # bytes read in full; more is sampled
 THOROUGH = 2**30  # the same for an input of format 1
@@ -35,7 +36,7 @@ def byte_count(value: Any) -> int:
             return int(value.nbytes)
         case Kind.TABLE:
             return int(value.size * 8)
-    return sys.getsizeof(value) if isinstance(value, str | bytes) else 8
+    return sys.getsizeof(value) if is_a(value, str | bytes) else 8
 
 
 class _Digest:
@@ -52,13 +53,14 @@ class _Digest:
             self._array(value, depth)
         elif kind is Kind.TABLE:
             self._table(value, depth)
-        elif isinstance(value, str | bytes):
-            self._feed(value.encode(errors="surrogatepass") if isinstance(value, str) else value)
+        elif is_a(value, str | bytes):
+            self._feed(value.encode(errors="surrogatepass") if is_a(value, str) else value)
         elif kind in (Kind.SCALAR, Kind.VALUE):
-            self._feed(repr(value if kind is Kind.SCALAR else values.encode(value)).encode())
+            with contextlib.suppress(TypeError):  # a slice may hold anything
+                self._feed(repr(value if kind is Kind.SCALAR else values.encode(value)).encode())
         elif depth > 6:
             pass
-        elif isinstance(value, set | frozenset):
+        elif is_a(value, set | frozenset):
             self._feed(b"%d" % sum(_Digest(self._limit).add(item, depth + 1) for item in value))
         elif kind in (Kind.SEQUENCE, Kind.MAPPING):
             self._items(value.items() if kind is Kind.MAPPING else value, len(value), depth)
@@ -72,7 +74,7 @@ class _Digest:
     def _items(self, items: Any, count: int, depth: int) -> None:
         self._feed(b"%d" % count)
         stride = max(1, count // max(8, _SAMPLED_ITEMS[self._limit] >> 6 * depth))
-        sample = items[::stride] if isinstance(items, list | tuple) else itertools.islice(items, 0, None, stride)
+        sample = items[::stride] if is_a(items, list | tuple) else itertools.islice(items, 0, None, stride)
         for item in sample:
             self.add(item, depth + 1)
 
@@ -102,7 +104,7 @@ class _Digest:
             return
         if array.ndim:
             # Reading a whole memory map could take minutes.
-            stride = max(1, array.nbytes // 2**20) if isinstance(array, numpy.memmap) else 1
+            stride = max(1, array.nbytes // 2**20) if is_a(array, numpy.memmap) else 1
             array = array[:: max(stride, self._stride(array.nbytes, len(array)))]
         self._feed(numpy.ascontiguousarray(array).reshape(-1).view("uint8"))
 

@@ -22,6 +22,7 @@ from typing import Any
 from torch.utils import data
 
 from . import fingerprint
+from .objects.looking import is_a
 
 FINISHED = "finished"
 _MOST_DRAWS = 2**22
@@ -127,7 +128,7 @@ def variables(generator: Any) -> dict[str, Any]:
     return {
         name: value
         for name, value in frame.f_locals.items()
-        if not hasattr(type(value), "__next__") and (name in assigned or not isinstance(value, int | float | str))
+        if not hasattr(type(value), "__next__") and (name in assigned or not is_a(value, int | float | str))
     }
 
 
@@ -142,7 +143,7 @@ _END = object()
 
 
 def _is_of_a_loader(iterator: object) -> bool:
-    return isinstance(iterator, data.dataloader._BaseDataLoaderIter)
+    return is_a(iterator, data.dataloader._BaseDataLoaderIter)
 
 
 def _has_index(iterator: object) -> bool:
@@ -177,7 +178,7 @@ def _yields(code: types.CodeType) -> list[int]:
 @functools.lru_cache(maxsize=256)
 def _assigned(code: types.CodeType) -> frozenset[str]:
     def names(step: dis.Instruction) -> Iterator[str]:
-        yield from step.argval if isinstance(step.argval, tuple) else [step.argval]
+        yield from step.argval if is_a(step.argval, tuple) else [step.argval]
 
     stores = (step for step in dis.get_instructions(code) if "STORE_FAST" in step.opname or "DEREF" in step.opname)
     return frozenset(name for step in stores if "STORE" in step.opname for name in names(step))

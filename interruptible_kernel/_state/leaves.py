@@ -13,6 +13,7 @@ from . import fingerprint
 from .graph import packing
 from .objects import kinds, members, set_order
 from .objects.kinds import SCALARS, Kind
+from .objects.looking import is_a
 from .samples import is_bulk, is_mapped
 from .settings import NOT_A_SETTING, setting
 
@@ -36,7 +37,9 @@ class Leaf:
 
     @property
     def shape(self) -> list[int]:
-        return [] if self.is_a_number else list(getattr(self.value, "shape", None) or [_length(self.value)])
+        if kinds.kind_of(self.value) in _CONTAINERS:
+            return [len(self.value)]
+        return [] if self.is_a_number else list(self.value.shape or [1])
 
     @property
     def size(self) -> int:
@@ -46,7 +49,7 @@ class Leaf:
     @property
     def is_a_view(self) -> bool:
         value = self.value
-        if isinstance(value, torch.Tensor):
+        if is_a(value, torch.Tensor):
             return value.layout is not torch.strided or value.nbytes != value.untyped_storage().nbytes()
         return kinds.kind_of(value) is Kind.ARRAY and (value.base is not None or not value.flags.writeable)
 
@@ -63,17 +66,17 @@ class Leaf:
             value.data = saved.to(value.device)
         elif is_alike and kind is Kind.TABLE and hasattr(value, "index"):
             value.__init__(saved)
-        elif is_alike and isinstance(value, list | set | collections.deque):
+        elif is_alike and is_a(value, list | set | collections.deque):
             members.refill(value, list(saved), set_order.layout_of(saved))
-        elif is_alike and isinstance(value, dict):
+        elif is_alike and is_a(value, dict):
             value.clear()
             for key, item in saved.items():
                 members.set_part(value, key, item)
-        elif any(isinstance(owner, tuple | set | frozenset) for owner, _ in self.holders):
+        elif any(is_a(owner, tuple | set | frozenset) for owner, _ in self.holders):
             return False
         else:
             for owner, key in self.holders:
-                owner.__setitem__(key, saved) if isinstance(owner, list) else members.set_part(owner, key, saved)
+                owner.__setitem__(key, saved) if is_a(owner, list) else members.set_part(owner, key, saved)
             self.value = saved
         return True
 
@@ -128,7 +131,7 @@ def _parts(value: object, kind: Kind) -> dict[object, object]:
     parts = members.parts(value, kind)
     if kind is Kind.MODULE:  # every checkpoint holds the buffers
         return {name: part for name, part in parts.items() if name not in vars(value)["_buffers"]}
-    if isinstance(value, torch.utils.data.Subset) and not isinstance(value.dataset, torch.utils.data.Subset):
+    if is_a(value, torch.utils.data.Subset) and not is_a(value.dataset, torch.utils.data.Subset):
         del parts["dataset"]  # the draw chose rows of it, and did not make it
     return parts
 
@@ -140,8 +143,8 @@ def _is_a_setting(value: object, key: object) -> bool:
 
 
 def _is_weights(value: Any) -> bool:
-    is_tensor = isinstance(value, torch.Tensor)
-    return (is_tensor and (value.requires_grad or isinstance(value, torch.nn.Parameter))) or is_mapped(value)
+    is_tensor = is_a(value, torch.Tensor)
+    return (is_tensor and (value.requires_grad or is_a(value, torch.nn.Parameter))) or is_mapped(value)
 
 
 def _is_one_piece(value: object, kind: Kind, closed: Collection[int]) -> bool:
@@ -160,10 +163,6 @@ def _is_plain(value: object, depth: int, takes_objects: bool) -> bool:
     if kind in _CONTAINERS and depth < 4:
         return all(_is_plain(part, depth + 1, takes_objects) for part in list(members.parts(value, kind).values())[:16])
     return (kind in _DATA and not _is_weights(value)) or (takes_objects and kind is Kind.INSTANCE)
-
-
-def _length(value: Any) -> int:
-    return 1 if hasattr(value, "shape") else len(value)
 
 
 def _size(value: object, depth: int) -> int:

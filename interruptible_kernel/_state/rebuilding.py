@@ -9,6 +9,7 @@ import torch
 from .._owner import is_user_class
 from .objects import kinds, user_code, views
 from .objects.kinds import Kind
+from .objects.looking import is_a
 from .samples import is_mapped
 
 
@@ -25,7 +26,7 @@ def is_irreplaceable(value: object, kind: Kind) -> bool:
 
 def can_be_rebuilt(cls: type) -> bool:
     """The classes of which a checkpoint may ask for an instance. None of their code runs to make it."""
-    if not isinstance(cls, type):
+    if not is_a(cls, type):
         return False
     if views.view_of(cls) or views.is_from_a_framework(cls):
         is_own = is_user_class(cls) or issubclass(cls, torch.nn.Module | dict)

@@ -11,6 +11,7 @@ from . import fingerprint
 from .checksum import mapping_of
 from .objects import kinds, members
 from .objects.kinds import Kind
+from .objects.looking import is_a, needs_grad
 
 SMALL = 64 * 1024  # bytes; unchanged data up to this size is stored anyway, in case the set-up drew it by chance
 
@@ -39,7 +40,7 @@ def is_bulk(value: Any, kind: Kind) -> bool:
 def _sample_size(item: object, depth: int) -> int | None:
     kind = kinds.kind_of(item)
     if kind in (Kind.SCALAR, Kind.VALUE, Kind.ARRAY, Kind.TENSOR):
-        is_weights = isinstance(item, torch.nn.Parameter) or getattr(item, "requires_grad", False)
+        is_weights = is_a(item, torch.nn.Parameter) or needs_grad(item)
         return None if is_weights else fingerprint.byte_count(item)
     if kind is Kind.OPAQUE:
         return 1024
@@ -55,15 +56,17 @@ def _sample_size(item: object, depth: int) -> int | None:
 
 
 def is_long_text(value: object) -> bool:
-    return isinstance(value, str | bytes) and len(value) > SMALL
+    return is_a(value, str | bytes) and len(value) > SMALL
 
 
 def is_index(value: Any) -> bool:
     """Row numbers or a mask: a split, which is stored whatever its size, since chance may have drawn it."""
-    if isinstance(value, list | tuple):
-        return all(isinstance(item, int) for item in value) and len(set(value)) == len(value)
-    name = str(getattr(value, "dtype", ""))
-    if getattr(value, "ndim", 0) != 1 or kinds.kind_of(value) is Kind.TABLE or not ("int" in name or "bool" in name):
+    if is_a(value, list | tuple):
+        return all(is_a(item, int) for item in value) and len(set(value)) == len(value)
+    if kinds.kind_of(value) not in (Kind.TENSOR, Kind.ARRAY):
+        return False
+    name = str(value.dtype)
+    if value.ndim != 1 or not ("int" in name or "bool" in name):
         return False
     if "bool" in name or len(value) == 0:
         return True

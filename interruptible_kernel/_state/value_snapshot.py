@@ -15,6 +15,7 @@ from .._owner import is_user_class
 from . import fingerprint
 from .objects import kinds, members, randomness
 from .objects.kinds import SCALARS, Kind
+from .objects.looking import is_a
 from .samples import SMALL
 from .settings import same
 
@@ -32,7 +33,7 @@ def remember(value: Any, depth: int = 3) -> ValueSnapshot:
         return "data", value.clone() if kind is Kind.TENSOR else value.copy()
     if kind is Kind.RANDOM and depth < 3:
         return "random", randomness.state_of(value)
-    if isinstance(value, list | collections.deque):
+    if is_a(value, list | collections.deque):
         is_flat = len(value) <= 100_000 and set(map(type, value)) <= SCALARS
         return ("items", list(value)) if is_flat else ("length", len(value))
     if depth and _has_small_parts(value, kind) and len(parts := members.parts(value, kind)) <= 200:
@@ -55,7 +56,7 @@ def changes(snapshot: ValueSnapshot, value: Any) -> ValueSnapshot:
         parts = members.parts(value, kinds.kind_of(value))
         changed = {key: changes(part, parts.get(key)) for key, part in old.items()}
         return ("parts", kept) if (kept := {key: part for key, part in changed.items() if part}) else None
-    if not isinstance(value, list | collections.deque):
+    if not is_a(value, list | collections.deque):
         return None
     if how == "items" and list(value)[: len(old)] != old:
         return snapshot
@@ -72,7 +73,7 @@ def roll_back(snapshot: ValueSnapshot, value: object) -> Any:
         return old
     if how == "data":
         # Not in place: the memory may be shared with data that must not change.
-        return old.clone() if isinstance(old, torch.Tensor) else old.copy()
+        return old.clone() if is_a(old, torch.Tensor) else old.copy()
     if how == "random":
         randomness.set_state(value, old)
     elif how == "parts":
@@ -80,7 +81,7 @@ def roll_back(snapshot: ValueSnapshot, value: object) -> Any:
         for key, part in old.items():
             if key in parts and (earlier := roll_back(part, parts[key])) is not parts[key]:
                 members.set_part(value, key, earlier)
-    elif isinstance(value, list | collections.deque):
+    elif is_a(value, list | collections.deque):
         items = old if how == "items" else list(value)[:old]
         value.clear()
         value.extend(items)
@@ -88,7 +89,7 @@ def roll_back(snapshot: ValueSnapshot, value: object) -> Any:
 
 
 def _is_copyable(data: Any) -> bool:
-    if isinstance(data, torch.Tensor):
+    if is_a(data, torch.Tensor):
         return type(data) is torch.Tensor and not data.requires_grad and not data.is_nested
     return not data.dtype.hasobject
 
@@ -96,7 +97,7 @@ def _is_copyable(data: Any) -> bool:
 def _has_small_parts(value: object, kind: Kind) -> bool:
     if kind is not Kind.INSTANCE:
         return kind in (Kind.MAPPING, Kind.ITERATOR)
-    is_data = kinds.is_dataset(value) or kinds.is_loader(value) or isinstance(value, torch.utils.data.Sampler)
+    is_data = kinds.is_dataset(value) or kinds.is_loader(value) or is_a(value, torch.utils.data.Sampler)
     return (
         is_data
         or type(value).__name__.endswith("space")

@@ -8,9 +8,11 @@ corrected if a training loop turns up inside it.
 from __future__ import annotations
 
 import ast
+import contextlib
 import types
 import weakref
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -19,7 +21,10 @@ from .._data.iterables import sources_of
 from .._source.effects import Effects, Reader, trains_when_drawn
 from .._source.sites import Scope, Site, dotted, last_name, walk_scope
 from .._state.objects import kinds
+from .._state.objects.looking import is_a
 from .frames import Frame, Loop, Role, value_at
+
+_MOST_CALLABLES = 1000
 
 
 class Roles:
@@ -32,18 +37,25 @@ class Roles:
         self.is_guessing = not self.cell_effects.has_training_loop
         self._loops: dict[tuple[object, ...], Effects] = {}
         self._callees: dict[Site, list[str]] = {}
-        self._callables: weakref.WeakKeyDictionary[object, Effects] = weakref.WeakKeyDictionary()
+        self._callables: dict[int, tuple[weakref.ref[object], Effects]] = {}  # by id: hashing may run the user's code
         self._training_span: dict[Site, tuple[int, int]] = {}
 
     def of_callable(self, callee: object) -> Effects:
         key = callee.__func__ if type(callee) is types.MethodType else callee
-        try:
-            return self._callables[key]
-        except KeyError:
-            effects = self._callables[key] = self.reader.of_callable(callee)
-            return effects
-        except TypeError:
-            return self.reader.of_callable(callee)
+        known = self._callables.get(id(key))
+        if known and known[0]() is key:
+            return known[1]
+        effects = self.reader.of_callable(callee)
+        if len(self._callables) > _MOST_CALLABLES:
+            self._callables = {number: one for number, one in self._callables.items() if one[0]() is not None}
+        with contextlib.suppress(TypeError):
+            self._callables[id(key)] = weakref.ref(key), effects
+        return effects
+
+    def forget(self) -> None:
+        """After a pause, in which any function may have been defined again, or have been given other code."""
+        for known in (self._loops, self._callables, self._training_span):
+            known.clear()
 
     def classify(self, loop: Loop, frame: Frame, source: object, step: Loop | None) -> None:
         """Set the role of a loop outside a step, or inside one that may yet turn out to be an epoch."""
@@ -105,7 +117,7 @@ class Roles:
 
     def _effects(self, site: Site, frame: Frame) -> Effects:
         if site not in self._callees:
-            calls = (node for node in walk_scope([site.comprehension or site.node]) if isinstance(node, ast.Call))
+            calls = (node for node in walk_scope([site.comprehension or site.node]) if is_a(node, ast.Call))
             self._callees[site] = sorted({dotted(call.func).partition(".")[0] for call in calls} - site.all_binds)
         names = frame.visible()
         callees = (value_at(name, names) for name in self._callees[site])
@@ -117,17 +129,16 @@ class Roles:
     def _backward_is_conditional(self, loop: Site, scope: Scope) -> bool:
         body = scope.sites[loop.index + 1 : loop.last + 1]
         calls = [
-            s
-            for s in body
-            if isinstance(s.node, ast.Expr) and last_name(getattr(s.node.value, "func", s.node)) == "backward"
+            s for s in body if is_a(s.node, ast.Expr) and last_name(getattr(s.node.value, "func", s.node)) == "backward"
         ]
         return bool(calls) and all(site.is_conditional for site in calls)
 
 
 def _is_over_model_parts(source: object) -> bool:
-    if isinstance(source, torch.nn.Module):
+    if is_a(source, torch.nn.Module):
         return True
     if type(source) is types.GeneratorType:
         return source.gi_code.co_qualname.startswith(("Module.", "Optimizer."))
-    first = source[0] if isinstance(source, list | tuple) and source else None
-    return isinstance(first, torch.optim.Optimizer) or (isinstance(first, torch.Tensor) and first.requires_grad)
+    base: Any = next((base for base in (list, tuple) if is_a(source, base)), None)
+    first = base and next(base.__iter__(source), None)
+    return is_a(first, torch.optim.Optimizer) or (is_a(first, torch.Tensor) and first.requires_grad)

@@ -17,6 +17,7 @@ from ..graph.restorer import MISSING, Restorer
 from ..object_registry import TrackedObject
 from ..objects import autograd, kinds, members, set_order, values
 from ..objects.kinds import SCALARS, Kind
+from ..objects.looking import has, is_a
 from ..rebuilding import can_be_rebuilt
 from .fields import kept_settings, note_changes, restore_extras, save_extras
 
@@ -29,11 +30,11 @@ _MAPPINGS = {
 
 def save_sequence(encoder: Encoder, node: Node, items: Any, tracked: TrackedObject | None) -> None:
     node["cls"] = values.name_of(type(items))
-    if isinstance(items, collections.deque):
+    if is_a(items, collections.deque):
         node["maxlen"] = items.maxlen
     if tracked and tracked.length is not None:
         node["first_length"] = tracked.length
-    if hasattr(items, "_make"):
+    if has(items, "_make"):
         node["names"] = items._fields
     if layout := set_order.layout_of(items):
         node["set_table"] = [*encoder.store_bytes(layout.slots), layout.hashes, layout.next_pop]
@@ -50,7 +51,7 @@ def save_sequence(encoder: Encoder, node: Node, items: Any, tracked: TrackedObje
 
 def save_mapping(encoder: Encoder, node: Node, mapping: Any, tracked: TrackedObject | None) -> None:
     node["cls"] = values.name_of(type(mapping))
-    if isinstance(mapping, collections.defaultdict):
+    if is_a(mapping, collections.defaultdict):
         node["factory"] = encoder.child("default_factory", mapping.default_factory)
     save_extras(encoder, node, mapping)
     pairs = members.parts(mapping, Kind.MAPPING)
@@ -70,9 +71,9 @@ def restore_sequence(restorer: Restorer, index: int, node: Node, live: Any, path
         return live
     fits = values.name_of(type(live)) == node["cls"]
     cls: Any = type(live) if fits else _SEQUENCES.get(node["cls"]) or _sequence_class(node)
-    present = list(live) if fits and not isinstance(live, set | frozenset) else []
+    present = list(live) if fits and not is_a(live, set | frozenset) else []
     if issubclass(cls, list | set | collections.deque):
-        if not fits or getattr(live, "maxlen", None) != node.get("maxlen"):
+        if not fits or (live.maxlen if is_a(live, collections.deque) else None) != node.get("maxlen"):
             live = cls.__new__(cls)
             if "maxlen" in node:
                 collections.deque.__init__(live, maxlen=node["maxlen"])
@@ -105,7 +106,7 @@ def restore_sequence(restorer: Restorer, index: int, node: Node, live: Any, path
 
 
 def _holds_already(live: tuple[object, ...] | frozenset[object], items: list[object]) -> bool:
-    is_plain = isinstance(live, frozenset) and set(map(type, items)) <= SCALARS
+    is_plain = is_a(live, frozenset) and set(map(type, items)) <= SCALARS
     return len(items) == len(live) and all(map(operator.eq if is_plain else operator.is_, items, live))
 
 
@@ -134,7 +135,7 @@ def _has_other_items(restorer: Restorer, index: int, node: Node, live: object, p
 
 
 def restore_mapping(restorer: Restorer, index: int, node: Node, live: Any, path: str) -> object:
-    if not isinstance(live, dict) or values.name_of(type(live)) != node["cls"]:
+    if not is_a(live, dict) or values.name_of(type(live)) != node["cls"]:
         cls = _MAPPINGS.get(node["cls"]) or _subclass(node["cls"], dict, dict)
         live = cls.__new__(cls)
     restorer.settle(index, live)
@@ -153,7 +154,7 @@ def restore_mapping(restorer: Restorer, index: int, node: Node, live: Any, path:
         )
 
     def write() -> None:
-        (collections.OrderedDict if isinstance(live, collections.OrderedDict) else dict).clear(live)
+        (collections.OrderedDict if is_a(live, collections.OrderedDict) else dict).clear(live)
         for key, item in [*pairs, *kept.items()]:
             if key is not MISSING and item is not MISSING:
                 members.set_part(live, key, item)

@@ -15,6 +15,7 @@ from ..graph.restorer import MISSING, Restorer
 from ..object_registry import TrackedObject
 from ..objects import hooks, kinds, members, sharded, values, views
 from ..objects.kinds import SCALARS, Kind
+from ..objects.looking import has, is_a
 from ..settings import NOT_A_SETTING, same, setting
 
 
@@ -52,7 +53,7 @@ def restore_extras(
     restorer: Restorer, node: Node, live: object, path: str, kept: dict[str, object] | None = None
 ) -> None:
     present = members.extras(live, Kind(node["kind"])) if "extras" in node else {}
-    if not (hasattr(live, "__dict__") or hasattr(live, "__slots__")):
+    if not (type(live).__dictoffset__ or has(live, "__slots__")):
         return  # its class is gone, which the check on arrival reports
     for name, saved in node.get("extras", {}).items():
         value = restorer.resolve(saved, present.get(name, MISSING), f"{path}.{name}")
@@ -122,7 +123,7 @@ def _name_an_override(
     """For a setting that JSON has no form for, such as a dtype or a path."""
     if kinds.kind_of(before) is Kind.VALUE and not name.startswith("_") and not same(before, value):
         tracked = restorer.original(node, live)
-        if tracked and tracked.editable and restorer.report.is_edited(tracked) and not isinstance(before, bytes):
+        if tracked and tracked.editable and restorer.report.is_edited(tracked) and not is_a(before, bytes):
             restorer.report.override_value(where, before, value)
 
 
@@ -152,7 +153,7 @@ def _restore_hooks(restorer: Restorer, node: Node, live: object, path: str) -> N
 
 def _check_in_place(restorer: Restorer, node: Node, tensors_now: list[object], path: str) -> None:
     """A framework's own list of tensors: there is nowhere to put a new one."""
-    partners = [restorer.paired.get(item[0]) if isinstance(item, list) else None for item in node.get("items", ())]
+    partners = [restorer.paired.get(item[0]) if is_a(item, list) else None for item in node.get("items", ())]
     if not tensors_now:
         restorer.report.reasons.append(f"`{path}` is not built yet")
     elif list(map(id, partners)) != list(map(id, tensors_now)):
@@ -160,7 +161,7 @@ def _check_in_place(restorer: Restorer, node: Node, tensors_now: list[object], p
 
 
 def _is_lazy(live: object) -> bool:
-    return kinds.is_lazy(live) or (isinstance(live, torch.nn.Module) and "_initialize_hook" in vars(live))
+    return kinds.is_lazy(live) or (is_a(live, torch.nn.Module) and "_initialize_hook" in vars(live))
 
 
 def names_of(code: object) -> tuple[str, ...]:
@@ -171,9 +172,9 @@ def _setter(owner: Any, name: str, value: object, *, in_group: bool) -> Callable
     def write() -> None:
         if in_group:
             owner[name] = value
-        elif isinstance(owner, torch.Tensor):
+        elif is_a(owner, torch.Tensor):
             vars(owner)[name] = value
-        elif not isinstance(owner, types.MethodType | functools.partial):
+        elif not is_a(owner, types.MethodType | functools.partial):
             members.set_part(owner, name, value)
 
     return write

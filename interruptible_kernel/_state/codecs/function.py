@@ -13,16 +13,17 @@ from ..graph.restorer import MISSING, Restorer
 from ..object_registry import TrackedObject
 from ..objects import closures, kinds, members, user_code, values
 from ..objects.kinds import Kind
+from ..objects.looking import is_a
 from .fields import names_of, restore_fields, save_fields
 
 
 def save_code(encoder: Encoder, node: Node, code: object, tracked: TrackedObject | None) -> None:
-    node["name"] = code.__name__ if isinstance(code, types.ModuleType) else values.name_of(code)
+    node["name"] = code.__name__ if is_a(code, types.ModuleType) else values.name_of(code)
     encoder.globals |= encoder.registry.globals_of(code)
     if functions := list(user_code.functions_of(code)):
         node["code"] = closures.digest(functions)
     save_fields(encoder, node, code, tracked)
-    if isinstance(code, types.FunctionType) and user_code.may_keep_state(code):
+    if is_a(code, types.FunctionType) and user_code.may_keep_state(code):
         cells = zip(code.__code__.co_freevars, code.__closure__ or (), strict=True)
         node["cells"] = {name: encoder.cells.setdefault(id(cell), len(encoder.cells)) for name, cell in cells}
         if not tracked:
@@ -55,7 +56,7 @@ def restore_code(restorer: Restorer, index: int, node: Node, live: object, path:
 
 def _is_other_closure(restorer: Restorer, index: int, node: Node, live: Any) -> bool:
     """Two lambdas of one function have one name."""
-    is_new = "closure" in node and index not in restorer.paired and isinstance(live, types.FunctionType)
+    is_new = "closure" in node and index not in restorer.paired and is_a(live, types.FunctionType)
     return is_new and restorer.is_resuming and closures.locate(live)[1:] != node["closure"][1:]
 
 
@@ -68,7 +69,7 @@ def _note_code(restorer: Restorer, index: int, node: Node, live: Any, path: str)
         name = values.short_name(node["name"])
         restorer.report.edits.append(f"the code of `{name if name.isidentifier() else path}` has changed")
         restorer.kept |= {(index, name) for name in node["fields"].keys() - members.parts(live, Kind.CODE).keys()}
-    names = live.__code__.co_freevars if isinstance(live, types.FunctionType) else ()
+    names = live.__code__.co_freevars if is_a(live, types.FunctionType) else ()
     for name in node.get("cells", {}).keys() & names:
         restorer.cells.setdefault(node["cells"][name], live.__closure__[names.index(name)])
 

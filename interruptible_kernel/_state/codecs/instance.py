@@ -18,6 +18,7 @@ from ..graph.restorer import MISSING, Restorer
 from ..object_registry import TrackedObject
 from ..objects import kinds, native, sharded, values
 from ..objects.kinds import Kind
+from ..objects.looking import is_a
 from ..rebuilding import can_be_rebuilt
 from .fields import restore_fields, save_fields
 
@@ -30,7 +31,7 @@ def save_instance(encoder: Encoder, node: Node, value: Any, tracked: TrackedObje
         encoder.problems.append(
             f"`{encoder.where()}` has a cache of {what}, which cannot be saved. Keep them in a dict"
         )
-    if isinstance(value, queue.Queue):
+    if is_a(value, queue.Queue):
         encoder.queues.append(encoder.where())
     save_fields(encoder, node, value, tracked)
     if node["kind"] == Kind.INSTANCE and kinds.has_native_state(value):
@@ -60,7 +61,7 @@ def save_module(encoder: Encoder, node: Node, module: torch.nn.Module, tracked: 
         try:
             node["extra"] = encoder.child("extra_state", module.get_extra_state())
         except RuntimeError as error:
-            if not isinstance(module, torch.jit.ScriptModule):  # which has the method, and refuses it
+            if not is_a(module, torch.jit.ScriptModule):  # which has the method, and refuses it
                 encoder.problem(module, f"cannot be saved whole: its get_extra_state() raised {_text.cause(error)}")
 
 
@@ -116,7 +117,7 @@ def restore_instance(restorer: Restorer, index: int, node: Node, live: object, p
 
 def restore_module(restorer: Restorer, index: int, node: Node, live: object, path: str) -> Any:
     has_to_fit = restorer.original(node, live) and not restorer.may_differ(live)
-    if isinstance(live, torch.nn.Module) and (has_to_fit or _is_alike(restorer, node, live)):
+    if is_a(live, torch.nn.Module) and (has_to_fit or _is_alike(restorer, node, live)):
         restorer.report.check_module(restorer.graph, node, live, path, strict=restorer.strict)
     else:
         live, present = blank_object(restorer, node), live
@@ -174,12 +175,12 @@ def blank_object(restorer: Restorer, node: Node) -> Any:
         blank = types.SimpleNamespace() if cls is types.SimpleNamespace else object.__new__(cls)
     except TypeError:
         return MISSING
-    if isinstance(blank, torch.nn.Module):
+    if is_a(blank, torch.nn.Module):
         torch.nn.Module.__init__(blank)
         blank._non_persistent_buffers_set.update(node.get("volatile", ()))
-    elif isinstance(blank, torch.optim.Optimizer):
+    elif is_a(blank, torch.optim.Optimizer):
         torch.optim.Optimizer.__setstate__(blank, {"defaults": {}})
-    elif isinstance(blank, torch.utils.data.DataLoader):
+    elif is_a(blank, torch.utils.data.DataLoader):
         vars(blank)["_iterator"] = None
     restorer.blanks.add(id(blank))
     return blank

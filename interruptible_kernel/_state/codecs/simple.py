@@ -13,11 +13,12 @@ from ..graph.restorer import MISSING, Restorer
 from ..object_registry import TrackedObject
 from ..objects import hooks, kinds, members, randomness, values
 from ..objects.kinds import Kind
+from ..objects.looking import is_a
 from .fields import restore_fields, save_fields
 
 
 def save_value(encoder: Encoder, node: Node, value: object, tracked: TrackedObject | None) -> None:
-    if isinstance(value, str):
+    if is_a(value, str):
         node.update(
             {"kind": Kind.VALUE.value, "tag": "text", "data": encoder.store_bytes(value.encode(errors="surrogatepass"))}
         )
@@ -39,7 +40,7 @@ def save_ignored(encoder: Encoder, node: Node, value: object, tracked: TrackedOb
     """Save next to nothing, since a resume uses the object that the new kernel has in its place."""
     if id(value) in encoder.excluded:
         return
-    if isinstance(value, torch.utils.hooks.RemovableHandle):
+    if is_a(value, torch.utils.hooks.RemovableHandle):
         node["handle"] = value.id
     elif type(value) is weakref.ref and id(value()) in encoder.indexes:  # as from a part back to its owner
         node["target"] = encoder.encode(value())
@@ -73,7 +74,7 @@ def restore_input(restorer: Restorer, index: int, node: Node, live: Any, path: s
         return live
     if tracked:
         restorer.inputs[tracked] = path
-    if isinstance(live, torch.Tensor):
+    if is_a(live, torch.Tensor):
         restorer.placer.protect(live)
     if tracked and tracked.items is not None:
         first, order = tracked.items, restorer.resolve(node["order"], MISSING, path)
@@ -83,7 +84,7 @@ def restore_input(restorer: Restorer, index: int, node: Node, live: Any, path: s
 
 def restore_ignored(restorer: Restorer, index: int, node: Node, live: object, path: str) -> object:
     if "handle" in node and not restorer.is_early:
-        is_handle = isinstance(live, torch.utils.hooks.RemovableHandle)
+        is_handle = is_a(live, torch.utils.hooks.RemovableHandle)
         live = restorer.settle(index, live if is_handle else hooks.spent_handle())
         restorer.handles.append((live, node["handle"]))
     elif "target" in node and (target := restorer.resolve(node["target"], MISSING, path)) is not MISSING:

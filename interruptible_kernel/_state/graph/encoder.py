@@ -13,6 +13,7 @@ from .. import fingerprint
 from ..object_registry import ObjectRegistry, TrackedObject
 from ..objects import kinds, values
 from ..objects.kinds import SCALARS, Kind
+from ..objects.looking import is_a, needs_grad
 from ..rebuilding import is_irreplaceable
 from ..walk import MAX_DEPTH
 from . import packing
@@ -140,7 +141,7 @@ class Encoder:
 
     def _as_unchanged(self, node: Node, tracked: TrackedObject) -> bool:
         """Describe an input in place of storing it."""
-        if getattr(tracked.get(), "requires_grad", False) or (order := tracked.order()) is None:
+        if needs_grad(tracked.get()) or (order := tracked.order()) is None:
             return False
         if not self._is_unchanged(tracked):
             return False
@@ -157,7 +158,12 @@ class Encoder:
         if tracked not in self._verdicts:
             value = tracked.get()
             # Only the training thread may touch a device.
-            can_wait = self.defers and tracked.is_input and value is not None and getattr(value, "is_cpu", True) is True
+            can_wait = (
+                self.defers
+                and tracked.is_input
+                and value is not None
+                and (not is_a(value, torch.Tensor) or value.is_cpu)
+            )
             if can_wait and self._bytes_read + tracked.cost > _READ_AT_ONCE and tracked.may_be_unchanged():
                 self.unproven.append(tracked)
                 self._verdicts[tracked] = True
@@ -191,7 +197,7 @@ class Encoder:
             self.problems.append(f"`{self.where()}` ({type(value).__name__}) {why}")
 
     def where(self) -> str:
-        return "".join(f".{step}" if isinstance(step, str) else f"[{step}]" for step in self.path).lstrip(".")
+        return "".join(f".{step}" if is_a(step, str) else f"[{step}]" for step in self.path).lstrip(".")
 
 
 def _cannot_be_made(value: object) -> bool:

@@ -12,6 +12,7 @@ import torch
 from ... import _text
 from ..objects import kinds, members, sharded
 from ..objects.kinds import SCALARS, Kind
+from ..objects.looking import is_a
 from .graph import plain_tensor
 
 
@@ -21,9 +22,9 @@ def state_dicts(
     """By variable, or by path for one inside a container or object, in forms that `weights_only` accepts."""
     found, paths = {}, dict(_stateful(variables))
     saved = {weight.data_ptr() for weight in weights if weight.layout is torch.strided}
-    frozen = {value.data_ptr() for value in skipped if isinstance(value, torch.nn.Parameter)}
+    frozen = {value.data_ptr() for value in skipped if is_a(value, torch.nn.Parameter)}
     for path, value in paths.items():
-        if isinstance(value, torch.Tensor):
+        if is_a(value, torch.Tensor):
             if sharded.is_sharded(value) or (
                 value.layout is torch.strided and sharded.local(value).data_ptr() in saved
             ):
@@ -47,8 +48,8 @@ def state_dicts(
 
 def leaves(state: object, path: str) -> Iterator[tuple[str, Any]]:
     """What a state_dict holds, by dotted key. A reference to a sharded tensor counts as one thing."""
-    if isinstance(state, dict | list | tuple) and not _is_reference(state):
-        for key, part in state.items() if isinstance(state, dict) else enumerate(state):
+    if is_a(state, dict | list | tuple) and not _is_reference(state):
+        for key, part in state.items() if is_a(state, dict) else enumerate(state):
             yield from leaves(part, f"{path}.{key}")
     else:
         yield path, state
@@ -78,9 +79,9 @@ def name_shards(objects: dict[str, Any], saved: Collection[tuple[object, ...]]) 
 def with_shards(state: Any, read: Callable[[str], torch.Tensor]) -> object:
     if _is_reference(state):
         return read(state[sharded.REFERENCE])
-    if isinstance(state, dict):
+    if is_a(state, dict):
         state.update({key: with_shards(part, read) for key, part in state.items()})
-    return type(state)(with_shards(part, read) for part in state) if isinstance(state, list | tuple) else state
+    return type(state)(with_shards(part, read) for part in state) if is_a(state, list | tuple) else state
 
 
 def _is_reference(part: object) -> bool:
@@ -98,7 +99,7 @@ def _stateful(variables: Mapping[str, object]) -> Iterator[tuple[str, Any]]:
             continue
         met.add(id(value))
         if (
-            isinstance(value, torch.nn.Module)
+            is_a(value, torch.nn.Module)
             or kinds.is_optimizer_or_scheduler(value)
             or (kind is Kind.PROTOCOL and "Progress" not in type(value).__name__)
         ) or (kind is Kind.TENSOR and value.requires_grad and value.is_leaf):
@@ -109,7 +110,7 @@ def _stateful(variables: Mapping[str, object]) -> Iterator[tuple[str, Any]]:
         if (
             kind in (Kind.INSTANCE, Kind.PROTOCOL)
             and depth < 3
-            and not isinstance(value, torch.nn.Module)
+            and not is_a(value, torch.nn.Module)
             and not kinds.is_optimizer_or_scheduler(value)
         ):
             pending += [(f"{path}.{name}", part, depth + 1) for name, part in members.parts(value, kind).items()]
@@ -117,7 +118,7 @@ def _stateful(variables: Mapping[str, object]) -> Iterator[tuple[str, Any]]:
 
 def _state_dict(value: Any) -> Any:
     state = value.state_dict()
-    if not isinstance(value, torch.nn.Module):
+    if not is_a(value, torch.nn.Module):
         return state
     # Deepest first, so that each prefix still matches when its turn comes.
     for name, module in reversed(list(value.named_modules())):
@@ -142,7 +143,7 @@ def _plain(value: Any, depth: int) -> Any:
             plain._metadata = _plain(value._metadata, depth + 1)  # type: ignore[attr-defined]
         return plain
     if kind is Kind.SEQUENCE:
-        return (tuple if isinstance(value, tuple) else list)(_plain(item, depth + 1) for item in value)
+        return (tuple if is_a(value, tuple) else list)(_plain(item, depth + 1) for item in value)
     if kind is Kind.ARRAY and value.dtype.kind in "biufc":
         return torch.tensor(value.copy())
     return _plain(value.item(), depth + 1) if kind is Kind.VALUE and hasattr(value, "item") else None

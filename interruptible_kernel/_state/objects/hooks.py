@@ -11,6 +11,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from . import sharded
+from .looking import is_a
 
 # Each table of hooks, and the method that adds to it.
 _OF_A_MODULE = {
@@ -87,8 +88,8 @@ def point(handle: RemovableHandle, table: Any, key: int) -> None:
 
 
 def _tables(owner: object) -> dict[str, str]:
-    if isinstance(owner, torch.Tensor):
+    if is_a(owner, torch.Tensor):
         return _OF_A_TENSOR
-    if isinstance(owner, torch.nn.Module):
+    if is_a(owner, torch.nn.Module):
         return _OF_A_MODULE
     return _OF_AN_OPTIMIZER if issubclass(type(owner), torch.optim.Optimizer) else {}

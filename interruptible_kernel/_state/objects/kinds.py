@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from . import native, stateless, values, views
+from .looking import is_a
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 
@@ -131,7 +132,7 @@ def is_optimizer_or_scheduler(value: object) -> bool:
 
 
 def is_lazy(value: object) -> bool:
-    return isinstance(value, nn.UninitializedParameter | nn.UninitializedBuffer)
+    return is_a(value, nn.UninitializedParameter | nn.UninitializedBuffer)
 
 
 def is_dataset(value: object) -> bool:
@@ -151,4 +152,4 @@ def unwrapped(value: object) -> Any:
 @functools.lru_cache(maxsize=2048)
 def slots_of(cls: type) -> tuple[str, ...]:
     declared = [base for base in cls.__mro__ if "__slots__" in vars(base)]
-    return tuple(n for base in declared for n, m in vars(base).items() if isinstance(m, types.MemberDescriptorType))
+    return tuple(n for base in declared for n, m in vars(base).items() if is_a(m, types.MemberDescriptorType))

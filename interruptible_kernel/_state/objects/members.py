@@ -28,6 +28,7 @@ from .kinds import (
     slots_of,
     wraps_an_optimizer,
 )
+from .looking import is_a, own_attributes
 from .user_code import functions_of, may_keep_state
 
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
@@ -42,7 +43,7 @@ def parts(value: Any, kind: Kind) -> dict[Any, object]:
         case Kind.SEQUENCE:
             return dict(enumerate(value))
         case Kind.MAPPING:
-            is_ordered = isinstance(value, collections.OrderedDict)
+            is_ordered = is_a(value, collections.OrderedDict)
             return dict(collections.OrderedDict.items(value) if is_ordered else dict.items(value))
         case Kind.MODULE:
             own = vars(value)
@@ -67,7 +68,7 @@ def parts(value: Any, kind: Kind) -> dict[Any, object]:
         case Kind.PROTOCOL:
             return attributes(value)  # a state_dict() often leaves out a counter
         case Kind.ITERATOR:
-            return {} if isinstance(value, torch.utils.data.dataloader._BaseDataLoaderIter) else attributes(value)
+            return {} if is_a(value, torch.utils.data.dataloader._BaseDataLoaderIter) else attributes(value)
         case Kind.IGNORED:
             return _state_of_an_output(value)
         case Kind.CODE:
@@ -81,7 +82,7 @@ def extras(value: object, kind: Kind) -> dict[str, object]:
     if kind is Kind.TENSOR:
         own = {} if sharded.is_distributed(value) else vars(value)
         return {name: part for name, part in own.items() if not sharded.is_bookkeeping(name)} if own else {}
-    if cls in _WITHOUT_ATTRIBUTES or getattr(value, "__dict__", None) is value:
+    if cls in _WITHOUT_ATTRIBUTES or own_attributes(value) is value:
         return {}
     has_some = kind in (Kind.SEQUENCE, Kind.MAPPING) or (kind is Kind.ARRAY and is_user_class(cls))
     return attributes(value) if has_some else {}
@@ -138,18 +139,16 @@ def set_part(owner: object, name: Any, value: object) -> None:
     """Assign without running the owner's `__setattr__`."""
     if views.view_of(type(owner)):
         views.assign(owner, name, value)
-    elif isinstance(owner, dict):
-        (collections.OrderedDict if isinstance(owner, collections.OrderedDict) else dict).__setitem__(
-            owner, name, value
-        )
-    elif isinstance(owner, types.FunctionType) and name in owner.__code__.co_freevars and owner.__closure__:
+    elif is_a(owner, dict):
+        (collections.OrderedDict if is_a(owner, collections.OrderedDict) else dict).__setitem__(owner, name, value)
+    elif is_a(owner, types.FunctionType) and name in owner.__code__.co_freevars and owner.__closure__:
         owner.__closure__[owner.__code__.co_freevars.index(name)].cell_contents = value
     else:
         set_attribute(owner, name, value)
 
 
 def set_attribute(owner: object, name: str, value: object) -> None:
-    if isinstance(owner, type):
+    if is_a(owner, type):
         setattr(owner, name, value)
     elif name in slots_of(type(owner)):  # type: ignore[arg-type]
         object.__setattr__(owner, name, value)
@@ -158,19 +157,19 @@ def set_attribute(owner: object, name: str, value: object) -> None:
 
 
 def delete_attribute(owner: object, name: str) -> None:
-    if isinstance(owner, type):
+    if is_a(owner, type):
         delattr(owner, name)
     elif name in slots_of(type(owner)):  # type: ignore[arg-type]
         object.__delattr__(owner, name)
     else:
-        groups = _MODULE_PARTS if isinstance(owner, nn.Module) else ()
+        groups = _MODULE_PARTS if is_a(owner, nn.Module) else ()
         for holder in (vars(owner), *(vars(owner)[group] for group in groups)):
             if name in holder:
                 del holder[name]
 
 
 def refill(live: Any, items: list[Any], layout: set_order.Layout | None = None) -> None:
-    base: Any = next(base for base in (list, set, collections.deque) if isinstance(live, base))
+    base: Any = next(base for base in (list, set, collections.deque) if is_a(live, base))
     # Refilling would change the order of a set that is right as it is.
     if not (base is set and set(map(type, items)) <= SCALARS and set.__eq__(live, set(items))):
         base.clear(live)
@@ -179,22 +178,22 @@ def refill(live: Any, items: list[Any], layout: set_order.Layout | None = None) 
 
 
 def _code_parts(value: object) -> dict[str, object]:
-    if isinstance(value, types.MethodType):
+    if is_a(value, types.MethodType):
         return {"__self__": value.__self__, "__func__": value.__func__}
-    if isinstance(value, BOUND_BUILTINS) and kind_of(value.__self__) not in (Kind.CODE, Kind.SCALAR, Kind.OPAQUE):
+    if is_a(value, BOUND_BUILTINS) and kind_of(value.__self__) not in (Kind.CODE, Kind.SCALAR, Kind.OPAQUE):
         return {"<self>": value.__self__}  # as in `record = history.append`
-    if isinstance(value, functools.partial):
+    if is_a(value, functools.partial):
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
-    if isinstance(value, types.ModuleType):
+    if is_a(value, types.ModuleType):
         is_users = value.__name__ != "__main__" and is_user_module(value.__name__)
         if not is_users:
             return {}
         # For what they keep in attributes, and so that an edit to one is noticed.
-        own = {name: one for name, one in list(vars(value).items()) if isinstance(one, type | types.FunctionType)}
+        own = {name: one for name, one in list(vars(value).items()) if is_a(one, type | types.FunctionType)}
         code = {f"<code {name}>": one for name, one in own.items() if one.__module__ == value.__name__}
         return _data_among(vars(value)) | code
-    found = _data_among(vars(value)) if isinstance(value, type) and is_user_class(value) else {}
-    if isinstance(value, types.FunctionType) and may_keep_state(value):
+    found = _data_among(vars(value)) if is_a(value, type) and is_user_class(value) else {}
+    if is_a(value, types.FunctionType) and may_keep_state(value):
         found = _data_among(vars(value))
         defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
         found |= {
@@ -218,13 +217,13 @@ def _data_among(namespace: Mapping[str, object]) -> dict[str, object]:
 
 def _is_data(member: object) -> bool:
     """Of a class, function or Python module. A callable counts if it is bound to something."""
-    if isinstance(member, types.FunctionType):
+    if is_a(member, types.FunctionType):
         return bool({*member.__code__.co_freevars} - {"__class__"}) and may_keep_state(member)
-    if isinstance(member, types.MethodType | functools.partial):
+    if is_a(member, types.MethodType | functools.partial):
         return True
     if type(member) is types.ModuleType:
         return is_user_module(member.__name__)
-    if isinstance(member, BOUND_BUILTINS):
+    if is_a(member, BOUND_BUILTINS):
         return bool(_code_parts(member))
     return kind_of(member) is not Kind.CODE and not hasattr(type(member), "__get__")
 

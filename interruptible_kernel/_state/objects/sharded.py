@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from .looking import is_a
+
 Box = tuple[tuple[int, ...], tuple[int, ...]]  # the offset and size of a part of a tensor
 REFERENCE = "<sharded>"  # the only key of a dict that stands for such a tensor in a state_dict
 
@@ -46,7 +48,7 @@ def layout(tensor: Any) -> str:
 
 
 def is_taken_over(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
+    return is_a(value, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
 
 
 def own_class(value: object) -> type:
@@ -56,7 +58,7 @@ def own_class(value: object) -> type:
 
 def is_bookkeeping(name: object) -> bool:
     """Of a module's attributes, those that `fully_shard` adds."""
-    return isinstance(name, str) and name.startswith(("__composable_api", "_is_fsdp_", "_fsdp_"))
+    return is_a(name, str) and name.startswith(("__composable_api", "_is_fsdp_", "_fsdp_"))
 
 
 def is_machinery(hook: object) -> bool:

@@ -9,25 +9,26 @@ from collections.abc import Iterator, Mapping
 
 from ..._owner import is_user_class, is_user_file
 from . import stateless
+from .looking import is_a
 
 
 @functools.lru_cache(maxsize=4096)
 def global_names(code: types.CodeType) -> frozenset[str]:
     found = {step.argval for step in dis.get_instructions(code) if step.opname.endswith(("_GLOBAL", "LOAD_NAME"))}
-    return frozenset(found.union(*(global_names(c) for c in code.co_consts if isinstance(c, types.CodeType))))
+    return frozenset(found.union(*(global_names(c) for c in code.co_consts if is_a(c, types.CodeType))))
 
 
 def functions_of(value: object) -> Iterator[types.FunctionType]:
     """The user's functions that a function or class stands for."""
     candidates = [value]
-    if isinstance(value, type):
+    if is_a(value, type):
         candidates = [member for base in value.__mro__ if is_user_class(base) for member in vars(base).values()]
     for member in candidates:
-        function = member.fget if isinstance(member, property) else member
+        function = member.fget if is_a(member, property) else member
         for _ in range(10):
-            if isinstance(function, types.FunctionType) and is_user_file(function.__code__.co_filename):
+            if is_a(function, types.FunctionType) and is_user_file(function.__code__.co_filename):
                 yield function
-            if not isinstance(function, types.FunctionType | staticmethod | classmethod):
+            if not is_a(function, types.FunctionType | staticmethod | classmethod):
                 break
             function = getattr(function, "__wrapped__", None)
 

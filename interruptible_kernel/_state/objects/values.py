@@ -6,6 +6,8 @@ import datetime
 import decimal
 import enum
 import fractions
+import functools
+import operator
 import pathlib
 import sys
 from collections.abc import Callable
@@ -25,10 +27,25 @@ def _in_torch(name: str, cls: type) -> object:
     return found
 
 
+def _bound(value: Any) -> object:
+    """Of a slice, which for a table may be a label or a date."""
+    if type(value) in (type(None), str, float):
+        return value
+    if hasattr(type(value), "__index__"):
+        return operator.index(value)
+    if not has_codec(type(value)) or type(value) is bytes:
+        raise TypeError(f"a slice of {type(value).__name__} is no plain value")
+    return list(encode(value))
+
+
+def _read_bound(data: object) -> object:
+    return decode(*data) if type(data) is list else data
+
+
 _CODECS: dict[str, _Codec] = {
     "complex": (complex, lambda z: [z.real, z.imag], lambda parts: complex(*parts)),
     "range": (range, lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts)),
-    "slice": (slice, lambda s: [p if p is None else int(p) for p in (s.start, s.stop, s.step)], lambda p: slice(*p)),
+    "slice": (slice, lambda s: [*map(_bound, (s.start, s.stop, s.step))], lambda p: slice(*map(_read_bound, p))),
     "path": (pathlib.PurePath, str, pathlib.Path),
     "size": (torch.Size, list, torch.Size),
     "dtype": (torch.dtype, str, lambda name: _in_torch(name, torch.dtype)),
@@ -70,7 +87,10 @@ def decode(tag: str, data: Any) -> object:
         return numpy.frombuffer(bytes.fromhex(data[1]), data[0])[0] if data[1] else numpy.dtype(data[0]).type()
     if tag == "enum":
         cls = look_up(data[0])
-        return cls[data[1]] if isinstance(cls, enum.EnumType) and data[1] in cls.__members__ else data[1]
+        names = str(data[1]).split("|")  # several, for flags
+        if isinstance(cls, enum.EnumType) and {*names} <= cls.__members__.keys():
+            return functools.reduce(operator.or_, map(cls.__members__.get, names))
+        return cls(0) if data[1] is None and isinstance(cls, type) and issubclass(cls, enum.Flag) else data[1]
     return _CODECS[tag][2](data)
 
 
