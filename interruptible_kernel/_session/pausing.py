@@ -42,6 +42,7 @@ class Pausing:
                 control.enter(State.running)
             control.resumed()
             self._release(guard)
+            self._trace.roles.forget()
             self._clock.start()
             control.save_error = None
         return goes_on
