@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
+import marshal
+import sys
 from dataclasses import dataclass
-from traceback import walk_tb
-from types import TracebackType
+from types import CellType, CodeType, FrameType, FunctionType, TracebackType
+from typing import Any
 
 import cloudpickle
 
 from .. import _log
+
+_LONGEST_TEXT = 1000
 
 
 @dataclass
@@ -18,23 +23,27 @@ class Failure:
     pickled: bytes
     name: str
     text: str
-    frames: list[tuple[str, str, str, int, int]]  # the module, file and function; its first line, and the line
+    entries: list[_Entry]
     earlier: Failure | None
     is_caused: bool  # by the earlier one, as opposed to raised while handling it
+    members: list[Failure]  # of a group
 
     @classmethod
     def of(cls, error: BaseException, depth: int = 8) -> Failure:
-        pickled = b""
+        pickled, text = b"", "<exception str() failed>"
         with _log.ignoring(Exception, "pickling an error"):
             pickled = cloudpickle.dumps(error)
-        frames = [
-            (str(frame.f_globals.get("__name__")), code.co_filename, code.co_name, code.co_firstlineno, line or 1)
-            for frame, line in walk_tb(error.__traceback__)
-            for code in [frame.f_code]
-        ]
+        with _log.ignoring(Exception, "reading an error's text"):
+            text = str(error)
+        entries, traceback = [], error.__traceback__
+        while traceback:
+            entries.append(_Entry.of(traceback))
+            traceback = traceback.tb_next
         earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
         before = cls.of(earlier, depth - 1) if earlier and depth else None
-        return cls(pickled, type(error).__name__, str(error), frames, before, error.__cause__ is not None)
+        members = error.exceptions if isinstance(error, BaseExceptionGroup) and depth else ()
+        inner = [cls.of(member, depth - 1) for member in members]
+        return cls(pickled, type(error).__name__, text, entries, before, error.__cause__ is not None, inner)
 
     def as_error(self) -> BaseException:
         """One that does not survive pickling becomes a stand-in with the same name and text."""
@@ -42,20 +51,88 @@ class Failure:
         with _log.ignoring(Exception, "unpickling an error"):
             if str(copy := cloudpickle.loads(self.pickled)) == self.text:
                 error = copy
+        return self._with_history(error)
+
+    def _with_history(self, error: BaseException) -> BaseException:
         if self.earlier:
             setattr(error, "__cause__" if self.is_caused else "__context__", self.earlier.as_error())
+        for failure, member in zip(self.members, getattr(error, "exceptions", ()), strict=False):
+            failure._with_history(member)
         traceback = None
-        for frame in reversed(self.frames):
-            traceback = _entry(traceback, *frame)
+        for entry in reversed(self.entries):
+            traceback = TracebackType(traceback, entry.frame(), entry.instruction, entry.line)
         return error.with_traceback(traceback)
 
 
-def _entry(inner: TracebackType | None, module: str, file: str, function: str, first: int, line: int) -> TracebackType:
-    """With the function's true first line, from which IPython counts. tblib's frames lack it."""
-    code = compile("\n" * max(0, line - first) + "raise LookupError", file, "exec")
-    try:
-        exec(code.replace(co_name=function, co_firstlineno=first), {"__name__": module})
-    except LookupError as error:
-        own = error.__traceback__ and error.__traceback__.tb_next
-    assert own
-    return TracebackType(inner, own.tb_frame, own.tb_lasti, line)
+@dataclass
+class _Entry:
+    """One frame of a traceback. From its code, IPython finds the arguments and the expression that failed."""
+
+    code: bytes
+    instruction: int
+    line: int
+    globals: dict[str, object]
+    locals: dict[str, object]
+
+    @classmethod
+    def of(cls, traceback: TracebackType) -> _Entry:
+        frame, code = traceback.tb_frame, traceback.tb_frame.f_code
+        variables = dict(frame.f_locals) if frame.f_locals is not frame.f_globals else {}
+        used = frame.f_globals.keys() & {"__name__", *code.co_names}
+        return cls(
+            marshal.dumps(_without_constants(code)),
+            traceback.tb_lasti,
+            traceback.tb_lineno or code.co_firstlineno,
+            {name: _shown(frame.f_globals[name]) for name in used},
+            {name: _shown(value) for name, value in variables.items()},
+        )
+
+    def frame(self) -> FrameType:
+        """Python makes a frame only to run it, so this calls the code and ends it before its first instruction."""
+        code = marshal.loads(self.code)
+
+        def end(frame: FrameType, event: str, argument: object) -> None:
+            if frame.f_code is code:
+                frame.f_locals.update(self.locals)
+                raise _Entered(frame)
+
+        cells = tuple(CellType() for _ in code.co_freevars)
+        function = FunctionType(code, {**self.globals, "__builtins__": {}}, closure=cells)
+        keywords = dict.fromkeys(inspect.getargs(code).args[code.co_argcount :])
+        tracing = sys.gettrace()
+        sys.settrace(end)
+        try:
+            generator: Any = function(*[None] * code.co_argcount, **keywords)
+            (generator.asend(None) if code.co_flags & inspect.CO_ASYNC_GENERATOR else generator).send(None)
+        except _Entered as entered:
+            return entered.frame
+        finally:
+            sys.settrace(tracing)
+        raise AssertionError("the call was not traced")
+
+
+class _Entered(Exception):
+    """Ends a call as soon as it has a frame."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self.frame = frame
+
+
+@dataclass(repr=False)
+class _Absent:
+    """Stands for a value that stayed in the training process."""
+
+    kind: str
+
+    def __repr__(self) -> str:
+        return f"<{self.kind}>"
+
+
+def _shown(value: Any) -> object:
+    is_small = type(value) in (type(None), bool, int, float) or (type(value) is str and len(value) <= _LONGEST_TEXT)
+    return value if is_small else _Absent(type(value).__name__)
+
+
+def _without_constants(code: CodeType) -> CodeType:
+    """Those of rewritten code include its hooks."""
+    return code.replace(co_consts=tuple(one if type(one) is str else None for one in code.co_consts))

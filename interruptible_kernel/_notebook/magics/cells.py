@@ -18,7 +18,8 @@ def prepare(shell: InteractiveShell, line: str, text: str) -> Cell:
             f"`{text.split()[0]}` cannot stand under `%%train`. Put it on the first line, with `%%train` under it."
         )
     source = "\n" * blank + shell.transform_cell(text)
-    filename = shell.compile.cache(source, shell.execution_count, raw_code=f"%%train {line}\n{text}\n")
+    number = shell.displayhook.prompt_count  # some versions raise `execution_count` before a cell runs, some after
+    filename = shell.compile.cache(source, number, raw_code=f"%%train {line}\n{text}\n")
     flags = shell.compile.flags & ~ast.PyCF_ONLY_AST | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     try:
         tree = shell.transform_ast(compile(source, filename, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True))
