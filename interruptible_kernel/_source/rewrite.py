@@ -26,7 +26,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import copy
-import sys
+import dis
 from types import CodeType
 from typing import Any, Protocol, TypeVar
 
@@ -34,7 +34,11 @@ from . import blocks
 from .sites import Comprehension, Definition, Scope, Site, drawn_from, last_name
 
 _Located = TypeVar("_Located", bound=ast.stmt | ast.expr)
-_BLAMES_THE_ITERABLE = sys.version_info >= (3, 12, 7)  # for a failed draw; before that, the whole loop
+# For a failed draw, newer versions of Python blame what is looped over, and older ones the whole loop.
+_BLAMES_THE_ITERABLE = any(
+    step.opname == "FOR_ITER" and step.positions and step.positions.lineno == 2
+    for step in dis.get_instructions(compile("for a in (\nb): pass", "<probe>", "exec"))
+)
 _MOST_METHOD_ARGUMENTS = 29  # with more, Python does not compile a call as that of a method
 
 
@@ -64,7 +68,7 @@ class Rewriter:
         self._constants: dict[str, object] = {}
 
     def cell(self) -> ast.Module:
-        return ast.Module(self._block(self._scope.body, 0), [])
+        return ast.fix_missing_locations(ast.Module(self._block(self._scope.body, 0), []))
 
     def function_body(self) -> list[ast.stmt]:
         first, last = self._scope.body[0], self._scope.body[-1]
@@ -72,7 +76,8 @@ class Rewriter:
             self._hook("calls.enter", self._constant(self._scope)), [ast.Return(self._hook("calls.recorded"))], []
         )
         leave = _placed(ast.Expr(self._hook("calls.leave")), last)
-        return [_placed(skip, first), _placed(ast.Try(self._block(self._scope.body, 1), [], [], [leave]), first)]
+        whole = ast.Try(self._block(self._scope.body, 1), [], [], [leave])
+        return [ast.fix_missing_locations(_placed(node, first)) for node in (skip, whole)]
 
     def link(self, code: CodeType) -> CodeType:
         """Replace the placeholders in compiled code with the objects that they stand for."""
@@ -257,4 +262,4 @@ def _placed(node: _Located, where: ast.stmt | ast.expr | ast.ExceptHandler) -> _
     """Give added code the first line of `where`, with no columns for a traceback to underline."""
     node.lineno = node.end_lineno = where.lineno
     node.col_offset = node.end_col_offset = where.col_offset
-    return ast.fix_missing_locations(node)
+    return node

@@ -12,7 +12,7 @@ NODES = [(name, node) for name, text in TEXTS.items() for node in ast.walk(ast.p
 # These only say that something is absent, or not of the sort that was tried. They are answers, and not failures.
 ANSWERS = {
     *("AttributeError", "ImportError", "FileNotFoundError", "TimeoutError", "queue.Empty"),
-    *("TypeError", "ValueError", "OverflowError", "Finished"),
+    *("TypeError", "ValueError", "OverflowError", "Finished", "GeneratorExit"),
 }
 
 

@@ -66,8 +66,8 @@ class ComprehensionHooks:
     def _chained(self, site: Site, rest: Iterator[object]) -> Iterator[object]:
         loop, frame = self._finished[site], self._trace.frame
         first = list(itertools.islice(rest, 1))  # a resume ends, and restores the earlier items, in this draw
-        with contextlib.suppress(GeneratorExit):
+        with contextlib.suppress(GeneratorExit):  # `any` and `all` leave it early
             yield from itertools.chain(loop.restored, first, rest)
         if frame is self._trace.frame:
-            self._loops.close(site)  # `any` and `all` leave it early
+            self._loops.close(site)
         self._finished.pop(site, None)
