@@ -162,15 +162,16 @@ class MetricCollector:
             self._names[loop.site] = [n for n in names if n in always], [n for n in names if n not in always]
         return self._names[loop.site]
 
-    def _add_if_new(self, step: int, name: str, value: object) -> None:
+    def _add_if_new(self, step: int, name: str, value: Any) -> None:
+        is_tensor = issubclass(type(value), torch.Tensor)
         if type(value) is tuple:  # no metric, and comparing it would compare its items
             return
-        identity = (id(value), value._version) if is_a(value, torch.Tensor) and not value.is_inference() else value
+        identity = (id(value), value._version) if is_tensor and not value.is_inference() else value
         known = identity if name in self.logged else self._latest.get(name, UNBOUND)
         if (known is not identity and not (type(identity) is type(known) is tuple and known == identity)) and (
             metric := as_metric(value)
         ) is not None:
-            self._latest[name] = identity if type(identity) is tuple or not is_a(value, torch.Tensor) else id(value)
+            self._latest[name] = identity if type(identity) is tuple or not is_tensor else id(value)
             self._queue.append((step, name, metric))
             self.unseen.discard(name)
 

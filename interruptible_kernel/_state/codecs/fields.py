@@ -15,7 +15,7 @@ from ..graph.restorer import MISSING, Restorer
 from ..object_registry import TrackedObject
 from ..objects import hooks, kinds, members, sharded, values, views
 from ..objects.kinds import SCALARS, Kind
-from ..objects.looking import has, is_a
+from ..objects.looking import has, has_a_dict, is_a
 from ..settings import NOT_A_SETTING, same, setting
 
 
@@ -53,7 +53,7 @@ def restore_extras(
     restorer: Restorer, node: Node, live: object, path: str, kept: dict[str, object] | None = None
 ) -> None:
     present = members.extras(live, Kind(node["kind"])) if "extras" in node else {}
-    if not (type(live).__dictoffset__ or has(live, "__slots__")):
+    if not (has_a_dict(live) or has(live, "__slots__")):
         return  # its class is gone, which the check on arrival reports
     for name, saved in node.get("extras", {}).items():
         value = restorer.resolve(saved, present.get(name, MISSING), f"{path}.{name}")

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import threading
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-__all__ = ["has", "is_a", "needs_grad", "own_attributes"]
+__all__ = ["has", "has_a_dict", "is_a", "needs_grad", "own_attributes"]
 
 if TYPE_CHECKING:
     from builtins import isinstance as is_a
@@ -27,6 +28,10 @@ def needs_grad(value: object) -> bool:
     return is_a(value, torch.Tensor) and value.requires_grad
 
 
+def has_a_dict(value: object) -> bool:
+    return bool(type(value).__dictoffset__) or issubclass(type(value), threading.local)
+
+
 def own_attributes(value: object) -> Any:
     """Its `__dict__`, or an empty one."""
-    return vars(value) if type(value).__dictoffset__ else {}
+    return vars(value) if has_a_dict(value) else {}
