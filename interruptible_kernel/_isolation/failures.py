@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 import marshal
 import sys
 from dataclasses import dataclass
-from types import CellType, CodeType, FrameType, FunctionType, TracebackType
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType, TracebackType
 from typing import Any
 
 import cloudpickle
@@ -78,6 +79,8 @@ class _Entry:
     def of(cls, traceback: TracebackType) -> _Entry:
         frame, code = traceback.tb_frame, traceback.tb_frame.f_code
         variables = dict(frame.f_locals) if frame.f_locals is not frame.f_globals else {}
+        if not any(step.opname == "RESUME" for step in dis.get_instructions(code)):  # an extension's
+            code = compile("", code.co_filename, "exec").replace(co_name=code.co_name, co_qualname=code.co_qualname)
         used = frame.f_globals.keys() & {"__name__", *code.co_names}
         return cls(
             marshal.dumps(_without_constants(code)),
@@ -128,7 +131,26 @@ class _Absent:
         return f"<{self.kind}>"
 
 
+@dataclass
+class _Named:
+    """Arrives as an empty function, class or module of that name, which IPython leaves out of its list of variables."""
+
+    kind: str
+    name: str
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _empty, (self.kind, self.name)
+
+
+def _empty(kind: str, name: str) -> object:
+    if kind == "function":
+        return FunctionType((lambda: None).__code__.replace(co_name=name, co_qualname=name), {})
+    return ModuleType(name) if kind == "module" else type(name, (), {})
+
+
 def _shown(value: Any) -> object:
+    if type(value) in (FunctionType, ModuleType, type):
+        return _Named(type(value).__name__, str(getattr(value, "__name__", "")))
     is_small = type(value) in (type(None), bool, int, float) or (type(value) is str and len(value) <= _LONGEST_TEXT)
     return value if is_small else _Absent(type(value).__name__)
 

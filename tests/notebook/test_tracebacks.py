@@ -56,6 +56,7 @@ IN_A_LOOP = {
     "methods": "a = (\n    Fussy()\n    .same()\n    .fail()\n)",
     "not callable": "n(1)",
     "library": "import json\njson.loads('{')",
+    "native": "np.random.default_rng(0).integers(0)",
     "assert": "assert n, 'no'",
     "group": "try:\n    divide(1)\nexcept Exception as error:\n    raise ExceptionGroup('all', [error]) from None",
     "syntax": "eval('1 +')",
@@ -80,7 +81,7 @@ def shown(request):
     text = printed(request.wait())
     text = text[re.search(r"^(-{20}|Traceback|  \+ Exc|An exc)|^\w+Error: .*\n*\Z", text, re.M).start() :]
     count = request.of_kind("execute_input")[0]["execution_count"]
-    text = re.sub(rf"In ?\[{count}\]|\d+/\d+\.py|0x[0-9a-f]+|<cell line: 0>.*|<module>.*", "", text)
+    text = re.sub(rf"In ?\[{count}\]|\d+/\d+\.py|<function.*?>|0x[0-9a-f]+|<cell line: 0>.*|<module>.*", "", text)
     noise = r"[->\s\d]*(# plain)?|.*(in run_code|exec\(code_obj).*"
     return [line for line in text.splitlines() if not re.fullmatch(noise, line)]
 
@@ -115,7 +116,7 @@ def test_every_mode_waiting_in_the_background_and_in_a_child(shell):
             assert shown(request) == expected, (mode, flag)
 
 
-def test_a_child_sends_the_frames_of_generators_causes_and_groups(shell):
+def test_a_child_sends_the_frames_of_generators_causes_groups_and_extensions(shell):
     shell.must("%xmode Plain")
-    for name in ("draw", "cause", "group"):
+    for name in ("draw", "cause", "group", "native"):
         assert shown(shell.run(f"%%train --isolate\n{cell(name)}")) == shown(shell.run(f"# plain\n{cell(name)}")), name
