@@ -27,7 +27,6 @@ from ..trace import Trace
 from .loops import LoopHooks
 
 _FUNCTION, _METHOD, _BUILTIN = types.FunctionType, types.MethodType, types.BuiltinFunctionType
-_STOOD_IN_FOR = frozenset({iter, time.sleep, locals, vars})
 _COLLECTIVE = re.compile(r"(monitored_)?barrier|all_|broadcast|gather|scatter|reduce|i?send|i?recv|wait_for_everyone")
 _MODULE_API = frozenset(dir(torch.nn.Module)) - {"forward", "__call__"} | {"append", "extend", "insert", "items"}
 
@@ -37,7 +36,7 @@ class CallHooks:
 
     def __init__(self, trace: Trace, loops: LoopHooks, hooks: Hooks, host: Host, *, has_peers: bool) -> None:
         self._trace, self._loops, self._host, self._has_peers = trace, loops, host, has_peers
-        self._functions = InstrumentedFunctions(hooks, self._tell_of_missing_source)
+        self._functions = InstrumentedFunctions(hooks, self._tell_of_unseen_loops)
         self._left_alone: set[object] = set()  # libraries' functions that steps call
         self._unreadable: set[str] = set()
 
@@ -51,12 +50,16 @@ class CallHooks:
         if (callee.__func__ if cls is _METHOD else callee if cls is _FUNCTION else cls) in self._left_alone:
             return callee
         if cls is _BUILTIN:
-            return self._stand_in(callee) if callee in _STOOD_IN_FOR or callee is builtins.input else callee
-        if isinstance(callee, torch.nn.Module):
+            is_stood_in_for = callee is iter or callee is time.sleep or callee is locals or callee is vars
+            return self._stand_in(callee) if is_stood_in_for or callee is builtins.input else callee
+        if issubclass(cls, torch.nn.Module):
             trace.journal.work += trace.frame.quick or next(callee.parameters(), None) is not None
             return callee
         if cls is _METHOD:
-            if isinstance(callee.__self__, torch.nn.Module) and getattr(callee, "__name__", "") not in _MODULE_API:
+            if (
+                issubclass(type(callee.__self__), torch.nn.Module)
+                and getattr(callee, "__name__", "") not in _MODULE_API
+            ):
                 if trace.frame.quick or getattr(callee, "__name__", "") == "forward":
                     trace.journal.work += 1
                 elif self._functions.of(callee) is callee:
@@ -74,7 +77,7 @@ class CallHooks:
             if (
                 type(function) is _FUNCTION
                 and not any(functions_of(function))
-                and not isinstance(getattr(callee, "__self__", None), torch.nn.Module)
+                and not (cls is _METHOD and issubclass(type(callee.__self__), torch.nn.Module))
             ):
                 self._left_alone = {function} if len(self._left_alone) > 1000 else self._left_alone | {function}
             return callee
@@ -199,13 +202,12 @@ class CallHooks:
     def _ask(self, function: Callable[..., str], *arguments: object, **keywords: object) -> str:
         return self._host.ask(functools.partial(function, *arguments, **keywords))
 
-    def _tell_of_missing_source(self, code: CodeType) -> None:
+    def _tell_of_unseen_loops(self, code: CodeType, why: str) -> None:
         has_loop = any(step.opname in ("FOR_ITER", "JUMP_BACKWARD") for step in dis.get_instructions(code))
         if has_loop and "backward" in code.co_names and code.co_qualname not in self._unreadable:
             self._unreadable.add(code.co_qualname)
             self._trace.control.tell(
-                f"The loops in `{code.co_qualname}` cannot be seen: its source is missing, or has changed since it was "
-                "imported. The run cannot stop inside it. Reloading its module cures that.",
+                f"The loops in `{code.co_qualname}` cannot be seen, so the run cannot stop inside it: {why}.",
                 is_warning=True,
             )
 
