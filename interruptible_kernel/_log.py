@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import sys
 from collections.abc import Iterator
 
 logger = logging.getLogger("interruptible_kernel")
 logger.propagate = False
 logger.addHandler(logging.NullHandler())
+users_own: list[BaseException] = []  # raised by a signal handler of theirs, at whatever line the thread was
 
 
 @contextlib.contextmanager
@@ -26,4 +28,6 @@ def ignoring(errors: type[Exception] | tuple[type[Exception], ...], doing: str) 
 
 def ignored(doing: str) -> None:
     """Call in an `except` block."""
+    if any(error is sys.exception() for error in users_own):
+        raise
     logger.debug("Ignored an error while %s", doing, exc_info=True)

@@ -22,6 +22,7 @@ from .._state.checksum import checksum, is_on_disk
 from .._state.object_registry import ObjectRegistry, TrackedObject, native_checksum
 from .._state.objects import kinds, members
 from .._state.objects.kinds import Kind
+from .._state.objects.looking import has_a_dict, is_a
 from .._state.walk import Visit
 
 _ROOM = 2**24  # bytes of data that one image copies
@@ -120,7 +121,7 @@ class BeforeImage:
             self._add_data(value, kind, path)
         elif type(value) is dict:
             self._tables.append(value)
-        elif kind in _HAS_TABLES and type(own := getattr(value, "__dict__", None)) is dict and not _has_slots(value):
+        elif kind in _HAS_TABLES and has_a_dict(value) and not _has_slots(value) and type(own := vars(value)) is dict:
             self._add_attributes(value, kind, own)
         elif may_change(value, kind):
             self._others.append(value)
@@ -134,7 +135,7 @@ class BeforeImage:
                 self._tables.append(table)
             elif table:
                 self._others.append(table)
-        if isinstance(value, torch.optim.Optimizer):  # they change only with the weights
+        if is_a(value, torch.optim.Optimizer):  # they change only with the weights
             moments = (one for state in value.state.values() if type(state) is dict for one in state.values())
             self._moments.update(id(one) for one in moments if torch.is_tensor(one))
 
@@ -143,7 +144,7 @@ class BeforeImage:
             return
         is_weights, tracked = tensor.requires_grad and tensor.is_leaf, self._registry.of(tensor)
         is_plain = type(tensor.data) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested
-        is_plain = is_plain and tensor.is_contiguous() and not tensor.is_quantized
+        is_plain = is_plain and tensor.is_contiguous() and not (tensor.is_quantized or tensor.is_conj())
         is_fixed = isinstance(tensor, torch.nn.Parameter) or (tracked and tracked.is_input)
         if is_plain and not (tensor.requires_grad or is_fixed) and self._has_room_for(tensor):
             self._copied.add(tensor, tensor.data)
@@ -187,10 +188,13 @@ class _Tensors:
             torch._foreach_copy_(copies, parts)
 
     def exchange(self) -> None:
+        """Only what differs is written, since the rest may lie in memory that is read-only."""
         for _, parts, copies in self._groups.values():
-            now = [part.clone() for part in parts]
-            torch._foreach_copy_(parts, copies)
-            torch._foreach_copy_(copies, now)
+            for part, copy in zip(parts, copies, strict=True):
+                if not _are_the_same(part, copy):
+                    now = part.clone()
+                    part.copy_(copy)
+                    copy.copy_(now)
 
     def changed(self) -> list[torch.Tensor]:
         found = []
@@ -207,7 +211,7 @@ class _Tensors:
 def may_change(value: object, kind: Kind) -> bool:
     if kind is Kind.CODE:
         return any(name.isidentifier() and not name.startswith("__") for name in members.parts(value, kind))
-    return kind not in _NEVER_CHANGES and not isinstance(value, tuple | frozenset)
+    return kind not in _NEVER_CHANGES and not is_a(value, tuple | frozenset)
 
 
 def _has_slots(value: object) -> bool:
@@ -216,7 +220,7 @@ def _has_slots(value: object) -> bool:
 
 def _are_the_same(first: torch.Tensor, second: torch.Tensor) -> bool:
     """By their bits, so that NaN equals itself."""
-    return torch.equal(first.view(torch.uint8), second.view(torch.uint8))
+    return torch.equal(first.reshape(-1).view(torch.uint8), second.reshape(-1).view(torch.uint8))
 
 
 def _was_added_to(grad: torch.Tensor | None, old: tuple[weakref.ref[torch.Tensor], int] | None) -> bool:

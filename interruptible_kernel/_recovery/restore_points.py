@@ -13,26 +13,30 @@ from __future__ import annotations
 
 import collections
 import sys
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVarTuple
 
 import torch
 
+from .. import _log
 from .._source import liveness
 from .._source.lineage import changed_in_place
 from .._source.sites import Scope, Site
 from .._state import fingerprint
 from .._state.objects import kinds
 from .._state.objects.kinds import Kind
+from .._state.objects.looking import is_a
 from .._state.samples import SMALL
 from .._tracing.fit_frame import FitFrame
-from .._tracing.frames import UNBOUND, Frame, Loop, Role
+from .._tracing.frames import UNBOUND, Frame, Loop, Role, value_at
 from .._tracing.pending_graphs import holds_a_graph
 from .._tracing.trace import Trace
 from .budget import Budget
 from .random_mark import RandomMark
 from .repeated_part import ALWAYS_SEARCHED, RepeatedPart, objects_among
 from .restore_point import RestorePoint
+
+_Arguments = TypeVarTuple("_Arguments")
 
 
 class _Step(NamedTuple):
@@ -42,6 +46,19 @@ class _Step(NamedTuple):
     targets: frozenset[str]
     scratch: frozenset[str]
     changes_its_batch: bool
+
+
+def _harmless(report: Callable[[RestorePoints, *_Arguments], None]) -> Callable[[RestorePoints, *_Arguments], None]:
+    """An object that cannot be imaged must not end the run. An error before the next point counts as half a step."""
+
+    def guarded(points: RestorePoints, /, *arguments: *_Arguments) -> None:
+        try:
+            report(points, *arguments)
+        except Exception:
+            points.release()
+            _log.ignored("making a restore point")
+
+    return guarded
 
 
 class RestorePoints:
@@ -77,13 +94,14 @@ class RestorePoints:
             return False
         visits = self._trace.registry.reachable(
             objects_among(frame.lookup(head.carried)),
-            lambda value: or_a_used_one and isinstance(value, torch.nn.Module),
+            lambda value: or_a_used_one and is_a(value, torch.nn.Module),
         )
         tensors = [visit.value for visit in visits if visit.kind is Kind.TENSOR and not kinds.is_lazy(visit.value)]
         return holds_a_graph(tensors) or (or_a_used_one and not all(one.is_leaf for one in tensors))
 
     # What the hooks report
 
+    @_harmless
     def before(self, frame: Frame, site: Site) -> None:
         trace = self._trace
         step = trace.step
@@ -98,6 +116,7 @@ class RestorePoints:
         elif not frame.quick:
             self._between_steps(frame, site)
 
+    @_harmless
     def loop_opens(self, frame: Frame, loop: Loop) -> None:
         """Its statements will not be reported one by one, unless they are marked."""
         point, site = self._point, loop.site
@@ -109,6 +128,7 @@ class RestorePoints:
             self._add(point, frame, _names_of(site) - liveness.scratch_names(frame.scope, site))
             self._budgets[site].note_done()
 
+    @_harmless
     def function_returns(self, frame: Frame) -> None:
         """The caller may yet fail to use the result, so a point in the function stays until its statement ends."""
         point, caller = self._point, frame.caller
@@ -127,6 +147,9 @@ class RestorePoints:
 
     def release(self) -> None:
         self._point = self._step_point = None
+        self._release_images()
+
+    def _release_images(self) -> None:
         for part in [*self._parts.values(), *(step.head for step in self._steps.values())]:
             part.release()
 
@@ -149,7 +172,7 @@ class RestorePoints:
         self._point = point
         self._moves_on |= site.writes or site.frees or not (is_allowed or is_covered)
         if is_allowed:
-            self._moves_on |= any(map(_is_large, frame.lookup(site.rebinds).values()))
+            self._moves_on |= _lets_go_of_much(frame, site)
             budget.note_done()
 
     def _new_point(self, frame: Frame, statement: int) -> RestorePoint:
@@ -223,6 +246,9 @@ class RestorePoints:
             point = None if site.frees else part.add_to(point, frame, site)
         self._point, self._top = point or (None if is_handling else self._bare_point(frame, site)), top
         self._moves_on = site.writes or point is None
+        if site.is_conditional and site.unbinds and _lets_go_of_much(frame, site):
+            self._step_point = None  # as in `best = deepcopy(model)`: no image may keep the old one
+            self._release_images()
 
 
 def _top_statement(site: Site, loop: Site) -> Site:
@@ -233,6 +259,11 @@ def _top_statement(site: Site, loop: Site) -> Site:
 def _names_of(site: Site, *, is_whole: bool = True) -> frozenset[str]:
     names = site.all_reads | site.all_binds if is_whole else site.reads | site.binds
     return frozenset(name.partition(".")[0] for name in names)
+
+
+def _lets_go_of_much(frame: Frame, site: Site) -> bool:
+    variables = frame.lookup({name.partition(".")[0] for name in site.unbinds})
+    return any(_is_large(value_at(name, variables)) for name in site.unbinds)
 
 
 def _is_large(value: object) -> bool:

@@ -120,7 +120,12 @@ class ReplayState:
             self._advance(self.saved_state.graph.nodes[index], live, saved["count"])
             draws = self._trace.iterators.track(live)
             draws.stop_following()
-            if draws.differs:
+            if draws.head_start.count > saved["count"]:
+                self.report.reasons.append(
+                    f"`{path}` has been drawn from since the checkpoint, and those items are skipped. Make it in the "
+                    "training cell"
+                )
+            elif draws.differs:
                 self.report.reasons.append(f"`{path}` gives other data than it did. {SAME_DATA}")
 
     def restore_all(self, frames: list[Frame], loops: Mapping[Loop, LoopRecord]) -> None:

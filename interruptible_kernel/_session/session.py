@@ -33,11 +33,12 @@ from .._health import stacks
 from .._metrics.collector import MetricCollector
 from .._metrics.history import MetricHistory
 from .._replay.rebinding import Rebinding
+from .._source.blocks import compiling_again
 from .._source.sites import Scope
 from .._state.object_registry import ObjectRegistry
 from .._store.attempts import OUTPUT
 from .._threading import main_thread, subprocesses
-from .._threading.event_loop import own_event_loop
+from .._threading.event_loop import own_event_loop, run_to_the_end
 from .._threading.settings import ThreadSettings
 from .._threading.signal_handlers import SignalHandlers
 from .._tracing.baseline import Baseline, PreviousRun
@@ -89,7 +90,8 @@ class Session:
         self.status = StatusUpdater(control, trace, self.history)
         self._collector = MetricCollector(self.history, self.registry, options.track)
         schedule = Schedule(options, keeps_time=ranks.is_rank_zero)
-        self.saver = Saver(control, self.history, schedule, ast.dump(cell.tree), ranks)
+        with compiling_again():
+            self.saver = Saver(control, self.history, schedule, ast.dump(cell.tree), ranks)
         self.thread = threading.Thread(name=f"train-{options.name}", daemon=True, target=self._main)
         self.monitor = Monitor(control, trace, self.status, schedule, self.thread, ranks.rank)
         self._ddp = DdpState(self.registry)
@@ -277,7 +279,7 @@ class Session:
                     raise KeyboardInterrupt if self._is_aborted else Stop
             result = eval(code, self.registry.namespace)
             if code.co_flags & inspect.CO_COROUTINE:
-                events.run_until_complete(result)
+                run_to_the_end(result, events)
         except Exception as error:
             if not trace.replay:
                 trace.listener.error_leaves(trace.frame, None, error)

@@ -38,13 +38,13 @@ def stopped(control: Control, *, is_saved: bool, has_stepped: bool) -> str:
 def failed(control: Control, explanation: str, *, is_saved: bool, problem: str, can_save_half: bool) -> str:
     """`problem` is why a resume from the error's own checkpoint would be approximate."""
     if not control.step and not is_saved and not can_save_half:
-        if explanation or control.checkpoint:
+        if explanation or control.checkpoint or control.options.ranks:
             return "\n".join(filter(None, ["Failed before a step had ended.", explanation, _what_now(control)]))
         return ""  # as in a plain cell, the traceback says it all
     if is_saved:
         kept = f"Saved {control.checkpoint}, between two steps, so {'no training' if problem else 'nothing'} is lost."
     else:
-        why = control.save_error or "No checkpoint was written now, since the step was under way."
+        why = control.save_error or "The error left half a step, so no checkpoint was written."
         kept = f"{why} {last_checkpoint(control.checkpoint)}"
     lines = [f"Failed at {_position(control, is_saved)}.", explanation, kept, _what_now(control)]
     if can_save_half:

@@ -7,13 +7,15 @@ import difflib
 from dataclasses import dataclass
 
 from .._text import clip
+from .blocks import compiling_again
 from .sites import Scope, Site
 
 Outline = list[list[str]]  # the kind and text of each site
 
 
 def outline(scope: Scope) -> Outline:
-    return [[site.kind, site.text] for site in scope.sites]
+    with compiling_again():  # a long sum is a deep tree
+        return [[site.kind, site.text] for site in scope.sites]
 
 
 @dataclass

@@ -4,11 +4,28 @@ from __future__ import annotations
 
 import ast
 import functools
+import weakref
+from collections.abc import Callable
 
 from .sites import Scope, Site, walk_scope
 
+_Analysis = Callable[[Scope, Site], frozenset[str]]
 
-@functools.lru_cache(maxsize=256)
+
+def _once_for_each_loop(analyse: _Analysis) -> _Analysis:
+    """Weakly, so that a cell's tree goes with its run."""
+    known: weakref.WeakKeyDictionary[Site, frozenset[str]] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(analyse)
+    def cached(scope: Scope, loop: Site) -> frozenset[str]:
+        if loop not in known:
+            known[loop] = analyse(scope, loop)
+        return known[loop]
+
+    return cached
+
+
+@_once_for_each_loop
 def scratch_names(scope: Scope, loop: Site) -> frozenset[str]:
     """Names that each pass of `loop` assigns before it reads them."""
     if loop.comprehension:
@@ -18,7 +35,7 @@ def scratch_names(scope: Scope, loop: Site) -> frozenset[str]:
     return frozenset((loop.all_binds | assigned) - carried - _only_sometimes(scope, loop, assigned))
 
 
-@functools.lru_cache(maxsize=256)
+@_once_for_each_loop
 def read_outside(scope: Scope, loop: Site) -> frozenset[str]:
     """Names whose value from `loop` may be read by the code round it."""
     found: set[str] = set()

@@ -152,12 +152,6 @@ class Site:
         )
 
     @cached_property
-    def rebinds(self) -> frozenset[str]:
-        """The variables that it gives another object."""
-        is_assignment = isinstance(self.node, ast.Assign | ast.AnnAssign)
-        return frozenset(name for name in self.binds if "." not in name) if is_assignment else frozenset()
-
-    @cached_property
     def unbinds(self) -> frozenset[str]:
         """The names and dotted attributes whose objects it lets go of."""
         if isinstance(self.node, ast.Delete):

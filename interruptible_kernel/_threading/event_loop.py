@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 
 
 @contextlib.contextmanager
@@ -21,6 +21,16 @@ def own_event_loop() -> Iterator[asyncio.AbstractEventLoop]:
             threading.Thread(target=_finish, args=(loop,), name="train-tasks", daemon=True).start()
         else:
             loop.close()
+
+
+def run_to_the_end(cell: Coroutine[object, None, object], loop: asyncio.AbstractEventLoop) -> None:
+    """An error is raised from here, so that its traceback has none of the loop's frames."""
+    task = loop.create_task(cell)
+    try:
+        loop.run_until_complete(asyncio.wait([task]))
+    finally:
+        task.cancel()  # if an interrupt has ended the wait
+    task.result()
 
 
 def _finish(loop: asyncio.AbstractEventLoop) -> None:

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from .. import _log
 from .._control import threads
 from .._control.control import Control
 from .._control.status import State
@@ -58,6 +59,7 @@ class SignalHandlers:
             finally:
                 with self._control.lock:
                     self._is_over = True
+                    _log.users_own.clear()
                 if self._numbers:
                     main_thread.post(self._hand_back)
 
@@ -79,6 +81,8 @@ class SignalHandlers:
         if is_taken or not main_thread.is_listening():
             if _is_users(handler) and number == signal.SIGINT:
                 self._tell("Your SIGINT handler is not used: an interrupt pauses the run, and checkpoints it.")
+            elif _is_users(handler):
+                self._tell(f"Your handler for signal {number} is not used: a thread cannot install it here.")
             return current
         if not self._numbers:
             self._replace(time, "sleep", _sleep)
@@ -131,7 +135,7 @@ class SignalHandlers:
         with self._control.lock:
             can_raise = self._control.state is State.running and self._control.activity != "saving"
             if can_raise and not self._is_over:
-                self._control.has_an_error_coming = True
+                self._control.has_an_error_coming, _log.users_own[:] = True, [error]
                 # Only a class can be sent, and this one makes the error itself.
                 threads.raise_in(self._thread, type(type(error).__name__, (type(error),), {"__new__": itself}))
         return can_raise or self._is_over

@@ -27,7 +27,7 @@ def test_an_unknown_library_stops_between_batches_and_says_what_resume_can_do(tm
     saved = torch.load(lab.train(cell, stop_at=8).control.checkpoint.path, weights_only=True)
     assert (lab.ticks, saved["step"], saved["objects"]["opt"]["state"][0]["step"]) == (8, 8, 8)
     assert "published" not in lab.namespace
-    assert "can be loaded (`%train load`) but not resumed" in lab.said
+    assert "can be loaded (`%train load job`) but not resumed" in lab.said
     with pytest.raises(TrainingError, match="inside a library"):
         Lab(tmp_path, setup).train(cell, resume=True)
 

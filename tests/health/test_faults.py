@@ -84,7 +84,7 @@ def test_a_dataset_that_cannot_cross_to_a_spawned_worker(kernel, dataset):
     assert "into a .py file" in kernel.fails("%%train\n" + loop(1))
 
 
-def test_gpu_memory_mid_step_keeps_the_last_checkpoint_and_the_traceback_can_be_dropped(kernel):
+def test_gpu_memory_is_explained_and_the_traceback_can_be_dropped(kernel):
     kernel.must("""
 import weakref
 def fill():
@@ -95,9 +95,7 @@ def fill():
     raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 """)
     text = kernel.fails("%%train --every 5\n" + loop(2, "if epoch: fill()"))
-    assert all(
-        part in text for part in ("GPU's memory is full", "half a step", "is of step 5", "`%train stop` drops it")
-    )
+    assert all(part in text for part in ("GPU's memory is full", "nothing is lost", "`%train stop` frees them"))
     assert kernel.value("held() is not None")
     kernel.must("%train stop")
     assert kernel.value("held() is None, type(ik.get().error).__name__") == (True, "OutOfMemoryError")
@@ -263,7 +261,7 @@ def test_a_restart_mid_step_is_no_crash_and_the_next_kernel_says_what_was_saved(
             kernel.manager.shutdown_kernel()
     with Kernel(tmp_path, cells=[]) as kernel:
         said = kernel.must("%load_ext interruptible_kernel")
-    expected = ["restarted or shut down", "no time to save", "Saved: step ", "`%%train job --resume`"]
+    expected = ["restarted or shut down", "no time to save", "Saved: step ", "`%%train job --resume --every 2`"]
     assert ([part for part in expected if part not in said], "died" in said) == ([], False), said
 
 

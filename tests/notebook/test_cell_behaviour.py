@@ -26,7 +26,7 @@ def test_error_shows_the_users_lines_and_can_be_debugged(kernel):
     assert [error["ename"] for error in cell.of_kind("error")] == ["ZeroDivisionError"]
     assert "-> 3 fit()" in cell.text
     assert "1 / 0" in cell.text
-    assert "interruptible_kernel" not in cell.text
+    assert "interruptible_kernel/" not in cell.text
     assert "run_cell_magic" not in cell.text
     assert kernel.value("type(ik.get().error).__name__, str(ik.get().state)") == ("ZeroDivisionError", "failed")
     debugger = kernel.start("%debug")

@@ -87,7 +87,7 @@ def shown(request):
 
 
 def has_failed(request):
-    return re.search(r"(?s)Failed at.*\nZeroDivisionError: [^\n]*\n*\Z", printed(request))
+    return re.search(r"(^|\n)ZeroDivisionError: [^\n]*\n*\Z", printed(request))
 
 
 @pytest.fixture

@@ -238,7 +238,7 @@ opt = torch.optim.Adam(model.parameters())
 def test_a_failure_mid_step_is_not_saved_and_the_fixed_cell_resumes(tmp_path):
     expected, _ = undisturbed(Case("", SETUP, loop(2), "model, opt"), tmp_path / "plain")
     lab = Lab(tmp_path, SETUP)
-    lab.plan[9] = lambda: 1 / 0
+    lab.plan[9] = lambda: lab["opt"].step() or 1 / 0
     with pytest.raises(ZeroDivisionError):
         lab.train(loop(2), every=Every(8, None))
     assert "half a step" in lab.said

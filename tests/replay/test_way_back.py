@@ -225,7 +225,7 @@ def test_the_verdict_is_none_at_first_and_stays_approximate(tmp_path):
 def test_steps_repeated_after_a_crash_are_compared_with_their_losses(hidden, tmp_path):
     cell = f"for t in range(12):\n    loss = learn(model, opt, X * (1 + {hidden}), Y)"
     lab = Lab(tmp_path, SETUP)
-    lab.plan[8] = lambda: 1 / 0
+    lab.plan[8] = lambda: lab["opt"].step() or 1 / 0
     with pytest.raises(ZeroDivisionError):
         lab.train(cell, every=Every(4, None))
     lab = Lab(tmp_path, SETUP, seed=1)

@@ -36,7 +36,7 @@ CELL_FLAGS = {
     "--retries": "2",
     "--nproc": "2",
 }
-_KEPT_FLAGS = ("--every", "--keep", "--track", "--exclude", "--skip-frozen", "--stall", "--retries", "--background")
+_KEPT_FLAGS = ("--every", "--keep", "--track", "--exclude", "--skip-frozen", "--stall", "--retries")
 _VERB_FLAGS: dict[str, dict[str, str]] = {
     "status": {},
     "list": {"--dir": "PATH"},

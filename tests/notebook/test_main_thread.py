@@ -80,7 +80,7 @@ torch.set_autocast_cpu_dtype(torch.bfloat16)
 
 def test_context_variables_carry_in_and_back_out(kernel):
     kernel.must("import contextvars; tag = contextvars.ContextVar('tag'); tag.set('before')")
-    cell = "inside = tag.get(None); tag.set('after')"
+    cell = "inside = tag.get(None); tag.set('after');"
     after = f"get_ipython().run_cell_magic('train', '', {cell!r}) or tag.get()"
     assert kernel.value(f"not tag.set('before'), {after}, inside") == (False, "after", "before")
 
