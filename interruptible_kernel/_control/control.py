@@ -198,9 +198,9 @@ class Control:
 
     def note_stall(self, *, is_stalled: bool) -> None:
         with self.lock:
-            if is_stalled:
+            if is_stalled and self.activity not in ("saving", "ending"):  # which keep a forced stop out
                 self.activity = "stalled"
-            elif self.activity == "stalled":
+            elif not is_stalled and self.activity == "stalled":
                 self.activity = ""
             self.warnings = [text for text in self.warnings if is_stalled or not text.startswith("No step")]
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from .._control import summaries
 from .._control.status import State
 from .._distributed.ranks import Ranks
 from .._metrics.progress import Clock
 from .._tracing.baseline import Baseline
 from .._tracing.frames import Frame
 from .._tracing.trace import Trace
-from . import summaries
 from .checkpointer import Checkpointer
 from .pause_guard import LOST, PauseGuard
 

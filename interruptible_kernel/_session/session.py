@@ -4,11 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import contextvars
 import gc
-import inspect
-import threading
-from asyncio import AbstractEventLoop
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -18,17 +14,15 @@ from typing import Protocol
 from .. import _log, _text
 from .._checkpoint.saver import Saver
 from .._checkpoint.setup_draws import SetUpDraws
-from .._control import runs, threads
+from .._control import runs
 from .._control.cell import Cell, Host
 from .._control.control import Control
 from .._control.options import Options
-from .._control.process_group import ProtectedGroup
 from .._control.schedule import Schedule
 from .._control.status import State
 from .._data.worker_signals import protect_earlier_workers
 from .._distributed.ddp import DdpState
 from .._distributed.ranks import Ranks, SingleRank
-from .._errors import TrainingError
 from .._health import stacks
 from .._metrics.collector import MetricCollector
 from .._metrics.history import MetricHistory
@@ -37,17 +31,13 @@ from .._source.blocks import compiling_again
 from .._source.sites import Scope
 from .._state.object_registry import ObjectRegistry
 from .._store.attempts import OUTPUT
-from .._threading import main_thread, subprocesses
-from .._threading.event_loop import own_event_loop, run_to_the_end
-from .._threading.settings import ThreadSettings
-from .._threading.signal_handlers import SignalHandlers
+from .._threading.cell_thread import CellThread
 from .._tracing.baseline import Baseline, PreviousRun
-from .._tracing.protocols import Unwind
 from .._tracing.trace import Trace
 from .._tracing.tracer import Tracer
 from .._tracing.unbinding import Unbinding
-from . import summaries
 from .checkpointer import Checkpointer
+from .ending import Ending
 from .monitor import Monitor
 from .pause_guard import is_put_back
 from .resume import Finished, Resume
@@ -92,17 +82,15 @@ class Session:
         schedule = Schedule(options, keeps_time=ranks.is_rank_zero)
         with compiling_again():
             self.saver = Saver(control, self.history, schedule, ast.dump(cell.tree), ranks)
-        self.thread = threading.Thread(name=f"train-{options.name}", daemon=True, target=self._main)
+        self._cell_thread = CellThread(control, self._supervise)
+        self.thread = self._cell_thread.thread
         self.monitor = Monitor(control, trace, self.status, schedule, self.thread, ranks.rank)
         self._ddp = DdpState(self.registry)
-        self._settings, self._context = ThreadSettings(), contextvars.copy_context()
-        self._group, self._listening = ProtectedGroup(), contextlib.ExitStack()
-        self._is_in_the_cell = False  # under the control's lock: only then may an exception be sent to the thread
+        self._ending = Ending(trace, self.saver, self.status, self.monitor)
         # The training thread makes these, once it knows where the run starts.
         self._baseline: Baseline | None = None
         self._checkpointer: Checkpointer | None = None
         self._safe_points: SafePoints | None = None
-        self._has_only_restored = self._is_aborted = False
 
     # Requests and questions, from any thread
 
@@ -111,8 +99,7 @@ class Session:
         return self._ranks.is_rank_zero
 
     def start(self) -> None:
-        self._listening = main_thread.listen()
-        self.thread.start()
+        self._cell_thread.start()
 
     def pause(self) -> None:
         self.control.pause()
@@ -131,10 +118,10 @@ class Session:
         with control.lock:
             if not control.can_abort:
                 control.pause()
-            elif control.state is State.running and not self._is_aborted:
+            elif control.state is State.running and not self._ending.is_aborted:
                 control.stop()
-                self._is_aborted = True
-                self._raise(KeyboardInterrupt)
+                self._ending.is_aborted = True
+                self._cell_thread.raise_in_the_cell(KeyboardInterrupt)
 
     def force(self) -> None:
         control = self.control
@@ -143,7 +130,7 @@ class Session:
             control.stop()
             if control.state is State.running and control.activity not in ("saving", "ending"):
                 self._trace.unwinding = control.is_torn = True
-                self._raise(Stop)
+                self._cell_thread.raise_in_the_cell(Stop)
                 for worker in self._trace.loaders.workers():
                     worker.kill()
 
@@ -188,11 +175,6 @@ class Session:
     def owns_worker(self, message: str) -> bool:
         return any(f"(pid {pid})" in message for pid in list(self._trace.loaders.worker_ids))
 
-    def _raise(self, error: type[BaseException]) -> None:
-        if self._is_in_the_cell:
-            threads.raise_in(self.thread, error)
-            self._group.interrupt_programs()
-
     # The training thread
 
     def log(self, values: Mapping[str, object]) -> None:
@@ -200,22 +182,20 @@ class Session:
         if trace.replay is None and self.control.state._is_live:
             self._collector.log(self.control.step + bool(trace.step and trace.step.is_inside), values)
 
-    def _main(self) -> None:
-        self._context.run(self._supervise)
-
     def _supervise(self) -> None:
         control, state, summary = self.control, State.failed, ""
         try:
-            with self._group.holding_the_children(), self._host.in_training_thread():
-                state, summary = self._conclude(self._outcome())
+            with self._cell_thread.like_the_main_one(), self._host.in_training_thread():
+                outcome = self._outcome()
+                errors = self._safe_points.errors if self._safe_points else None
+                state, summary = self._ending.conclude(outcome, self._checkpointer, errors)
+                del outcome, errors  # or their tracebacks would keep the cell's frames until this thread ends
             self._release(state)
         except Exception as error:  # a fault of ours must not leave the run "running" for ever, with its folder locked
             _log.ignored("ending a run")
             control.fail_with(control.error or error)
             state = State.failed
             self.saver.folder.release()
-        if main_thread.is_listening():
-            main_thread.post(self._listening.close)
         is_aborted = state is State.stopped and not self._trace.has_stepped
         self._ranks.end(has_failed=control.error is not None or control.is_torn or is_aborted)
         control.enter(state, summary)
@@ -233,18 +213,11 @@ class Session:
         return None
 
     def _run(self) -> None:
-        self._settings.apply()
-        threads.block_sigint()
         runs.current.session = self
         self._ranks.begin(self.control, self._trace, self.saver.schedule)
         ddp = self._ddp.watching() if self._ranks.size > 1 else contextlib.nullcontext()
-        handlers = SignalHandlers(self.control).allowed()
-        try:
-            with self._adapters(self._tracer), handlers, subprocesses.interruptible(self._group), ddp:
-                self._run_the_cell()
-        finally:
-            self.control.settings_after = after = ThreadSettings()
-            after.keep_changes_since(self._settings)
+        with self._adapters(self._tracer), ddp:
+            self._run_the_cell()
 
     def _run_the_cell(self) -> None:
         control, trace = self.control, self._trace
@@ -261,32 +234,21 @@ class Session:
         if resume is None:
             self.saver.begin(None, 0)
         entering = resume.entering(baseline, draws, self._host.history) if resume else contextlib.nullcontext()
-        with trace.loaders.watching(), own_event_loop() as events, contextlib.suppress(Finished), entering:
+        with trace.loaders.watching(), contextlib.suppress(Finished), entering:
             self._warn_if_no_loop()
-            self._evaluate(code, events)
-        self._has_only_restored = resume is not None and resume.has_only_restored
+            self._evaluate(code)
+        self._ending.has_only_restored = resume is not None and resume.has_only_restored
         control.value = trace.frame.value if self._cell.shows_value else None
         if unseen := self._collector.unseen:
             control.tell(f"`--track` never saw a number in {_text.names(sorted(unseen))}.", is_warning=True)
 
-    def _evaluate(self, code: CodeType, events: AbstractEventLoop) -> None:
-        """An exception that is sent from outside is raised in here, where nothing of ours is half done."""
-        control, trace = self.control, self._trace
+    def _evaluate(self, code: CodeType) -> None:
         try:
-            with control.lock:
-                self._is_in_the_cell = True
-                if self._is_aborted or control.is_torn:
-                    raise KeyboardInterrupt if self._is_aborted else Stop
-            result = eval(code, self.registry.namespace)
-            if code.co_flags & inspect.CO_COROUTINE:
-                run_to_the_end(result, events)
+            self._cell_thread.evaluate(code, self.registry.namespace)
         except Exception as error:
-            if not trace.replay:
-                trace.listener.error_leaves(trace.frame, None, error)
+            if not self._trace.replay:
+                self._trace.listener.error_leaves(self._trace.frame, None, error)
             raise
-        finally:
-            with control.lock:
-                self._is_in_the_cell = False
 
     def _find_the_start(self, draws: SetUpDraws) -> tuple[Resume | None, PreviousRun | None]:
         """Also settles which draws of the set-up this run has: a checkpoint's, or this kernel's own."""
@@ -311,60 +273,6 @@ class Session:
                 "an interrupt ends the cell as usual, and a checkpoint is written when it finishes.",
                 is_warning=True,
             )
-
-    def _conclude(self, outcome: BaseException | None) -> tuple[State, str]:
-        control, trace = self.control, self._trace
-        self.monitor.stop()
-        self.history.drain()
-        if self.history.repeats:
-            self.history.repeats.close()
-        self.status.clock.stop()
-        self.saver.wait()
-        if self._has_only_restored or (outcome is None and not trace.unwinding):
-            return State.finished, self._finish()
-        self.status.update()
-        is_saved = self._is_saved(outcome)
-        is_interrupted = isinstance(outcome, KeyboardInterrupt)
-        if (self._is_aborted and is_interrupted) or (not trace.has_stepped and (self._is_aborted or is_interrupted)):
-            if outcome and not isinstance(outcome, Unwind) and threads.without_our_frames(outcome).__traceback__:
-                control.fail_with(outcome)
-            return State.stopped, "Interrupted before the first step."
-        if outcome is None or isinstance(outcome, Unwind) or control.is_torn:
-            return State.stopped, summaries.stopped(control, is_saved=is_saved, has_stepped=trace.has_stepped)
-        control.fail_with(threads.without_our_frames(outcome))
-        if isinstance(outcome, TrainingError):
-            return State.failed, ""
-        return State.failed, self._explain(outcome, is_saved=is_saved)
-
-    def _explain(self, error: BaseException, *, is_saved: bool) -> str:
-        control, errors = self.control, self._safe_points and self._safe_points.errors
-        has_half = errors and not is_saved and not (control.options.is_isolated or control.options.command)
-        if errors and has_half and (snapshot := errors.half_step_of(error)):
-            control.half_step = self.saver.put_off(snapshot)
-        return summaries.failed(
-            control,
-            self.monitor.explain(error),
-            is_saved=is_saved,
-            problem=errors.problem if errors else "",
-            can_save_half=control.half_step is not None,
-        )
-
-    def _finish(self) -> str:
-        summary = ""
-        if self._checkpointer and not self._has_only_restored:
-            self._checkpointer.save_the_end()
-            summary = summaries.finished(self.control, self.status.clock.elapsed)
-        self.status.update()
-        return summary
-
-    def _is_saved(self, outcome: BaseException | None) -> bool:
-        """Whether the newest checkpoint holds all the steps. After an error past the loop's end, one is written."""
-        if not (self._checkpointer and self._safe_points):
-            return False
-        has_stopped = self._checkpointer.is_fresh and self._trace.unwinding and not self.control.is_torn
-        if has_stopped or self._safe_points.errors.is_saved(outcome):
-            return True
-        return isinstance(outcome, Exception) and self._checkpointer.save_the_loop_end()
 
     def _release(self, state: State) -> None:
         """Keep the metrics and the outcome; drop all that refers to the user's objects."""

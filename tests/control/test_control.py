@@ -53,3 +53,10 @@ def test_a_broken_observer_is_logged_and_harms_nothing(caplog, monkeypatch):
 def test_checkpoints_by_step_stay_on_multiples_after_a_resume():
     (schedule := Schedule(Options(every=Every(50, None)), keeps_time=True)).restart(120)
     assert [schedule.is_due(step) for step in (149, 150)] == [False, True]
+
+
+def test_a_stall_that_is_noticed_late_does_not_hide_a_save():
+    control = Control(Options())
+    control.set_activity("saving")
+    control.note_stall(is_stalled=True)
+    assert control.activity == "saving"

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from .. import _text
-from .._control.advice import after_a_fix, how_to_continue, last_checkpoint, restart_line
-from .._control.control import Control
+from .advice import after_a_fix, how_to_continue, last_checkpoint, restart_line
+from .control import Control
 
 
 def paused(control: Control) -> str:
@@ -35,9 +35,9 @@ def stopped(control: Control, *, is_saved: bool, has_stepped: bool) -> str:
     return f"{start}{torn} {last_checkpoint(control.checkpoint)}"
 
 
-def failed(control: Control, explanation: str, *, is_saved: bool, problem: str, can_save_half: bool) -> str:
+def failed(control: Control, explanation: str, *, is_saved: bool, problem: str) -> str:
     """`problem` is why a resume from the error's own checkpoint would be approximate."""
-    if not control.step and not is_saved and not can_save_half:
+    if not control.step and not is_saved and not control.half_step:
         if explanation or control.checkpoint or control.options.ranks:
             return "\n".join(filter(None, ["Failed before a step had ended.", explanation, _what_now(control)]))
         return ""  # as in a plain cell, the traceback says it all
@@ -47,7 +47,7 @@ def failed(control: Control, explanation: str, *, is_saved: bool, problem: str, 
         why = control.save_error or "The error left half a step, so no checkpoint was written."
         kept = f"{why} {last_checkpoint(control.checkpoint)}"
     lines = [f"Failed at {_position(control, is_saved)}.", explanation, kept, _what_now(control)]
-    if can_save_half:
+    if control.half_step:
         lines.append("`%train save` keeps what is in memory, in a file that is marked as half a step.")
     if _is_in_the_kernel(control) and "memory" in explanation:
         lines.append("The traceback keeps the step's tensors for `%debug`; `%train stop` frees them.")
