@@ -93,7 +93,8 @@ class Control:
         """The checkpoint for `%train resume` after the run has ended, unless that is simply its newest."""
         if self.checkpoint is None and not (self.options.resume or self.options.source):
             raise BadInput(
-                f"`{self.options.name}` {self.state} before its first checkpoint. Run its cell again to start afresh."
+                f"`{self.options.name}` {self.state} before its first checkpoint. To start afresh, run the cells that "
+                "make the model and optimizer, and then its own."
             )
         is_own = self.checkpoint and self.checkpoint.path != self.options.source
         return None if is_own else self.options.source

@@ -57,7 +57,7 @@ def failed(control: Control, explanation: str, *, is_saved: bool, problem: str) 
 def _what_now(control: Control) -> str:
     if control.checkpoint:
         return _cannot_go_on(control) or after_a_fix(control.options)
-    return restart_line(control.options) if control.step else ""
+    return restart_line(control.options) if control.step or control.half_step else ""
 
 
 def _how_to_go_on(control: Control) -> str:

@@ -50,8 +50,9 @@ class Progress:
         loops = [loop for open_frame in frame.stack() for loop in list(open_frame.loops) if loop.role is not Role.INNER]
         if not loops or not any(loop.role is not Role.SIDE for loop in loops):
             return
+        counted = None if loops[-1].role is Role.OUTER else loops[-1]  # by the passes that it has ended
         bars = [
-            Bar(_label(loop, loops), loop.passes - loop.is_inside, loop.total, loop.is_inside and loop is not loops[-1])
+            Bar(_label(loop, loops), loop.passes - loop.is_inside, loop.total, loop.is_inside and loop is not counted)
             for loop in loops
         ]
         self.bars = (*bars, *self._finished_batches()) if loops[-1].role is Role.OUTER else tuple(bars)

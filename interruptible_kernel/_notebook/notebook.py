@@ -98,7 +98,7 @@ class Notebook:
             raise Interrupted("Interrupted before the run had started. Nothing was changed.")
         self._make_room()
         if (options.resume or options.source) and (earlier := runs.find(options.name)) and earlier.error:
-            self._fixes.get(options.name, Fixes(self._shell, cell)).reload_modules()
+            self._fixes.get(options.name, Fixes(self._shell, cell)).apply()
         fixes = self._fixes[options.name] = Fixes(self._shell, cell)
         route = Route(self._kernel)
         history = list(self._shell.history_manager.input_hist_parsed) if self._shell.history_manager else []

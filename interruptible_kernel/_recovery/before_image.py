@@ -24,6 +24,7 @@ from .._state.objects import kinds, members
 from .._state.objects.kinds import Kind
 from .._state.objects.looking import has_a_dict, is_a
 from .._state.walk import Visit
+from .written_lines import FileEnd, files_behind
 
 _ROOM = 2**24  # bytes of data that one image copies
 _SAMPLED = 4  # values of each tensor that is not copied
@@ -45,6 +46,7 @@ class BeforeImage:
         self._weights: list[tuple[str, torch.Tensor]] = []
         self._summed: list[tuple[str, Callable[[], object]]] = []
         self._inputs: list[tuple[str, TrackedObject]] = []
+        self._files: list[FileEnd] = []
         self._moments: set[int] = set()
         with torch.inference_mode(False):
             for visit in registry.reachable(roots, lambda value: id(value) in covered):
@@ -60,6 +62,12 @@ class BeforeImage:
         self._grads = [None if (g := one.grad) is None else (weakref.ref(g), g._version) for _, one in self._weights]
         self._copied.copy()
         self._sampled.copy()
+        for end in self._files:
+            end.take()
+
+    def cut_files_back(self) -> None:
+        for end in self._files:
+            end.cut_back()
 
     def has_new_weights(self, *, reads_them: bool) -> bool:
         """Reading them waits for their device. It shows the updates that leave no mark on the version."""
@@ -119,6 +127,8 @@ class BeforeImage:
             self._add_tensor(value, path)
         elif kind in (Kind.ARRAY, Kind.TABLE):
             self._add_data(value, kind, path)
+        elif kind in (Kind.FILE, Kind.IGNORED):
+            self._files += map(FileEnd, files_behind(value))
         elif type(value) is dict:
             self._tables.append(value)
         elif kind in _HAS_TABLES and has_a_dict(value) and not _has_slots(value) and type(own := vars(value)) is dict:
@@ -157,7 +167,7 @@ class BeforeImage:
         if kind is Kind.ARRAY and (is_on_disk(data) or not data.flags.writeable):
             return
         tracked = self._registry.of(data)
-        if tracked and tracked.is_input and not tracked.has_changed:
+        if tracked and tracked.is_input and not tracked.has_changed and fingerprint.byte_count(data) > _ROOM // 16:
             self._inputs.append((path, tracked))
         elif self._has_room_for(data):
             self._others.append(data)

@@ -26,6 +26,7 @@ from .._state import fingerprint
 from .._state.objects import kinds
 from .._state.objects.kinds import Kind
 from .._state.objects.looking import is_a
+from .._state.objects.stateless import is_a_figure
 from .._state.samples import SMALL
 from .._tracing.fit_frame import FitFrame
 from .._tracing.frames import UNBOUND, Frame, Loop, Role, value_at
@@ -172,7 +173,7 @@ class RestorePoints:
         self._point = point
         self._moves_on |= site.writes or site.frees or not (is_allowed or is_covered)
         if is_allowed:
-            self._moves_on |= _lets_go_of_much(frame, site)
+            self._moves_on |= _lets_go_of_much(frame, site) or _draws_on_an_older_figure(frame, site)
             budget.note_done()
 
     def _new_point(self, frame: Frame, statement: int) -> RestorePoint:
@@ -264,6 +265,12 @@ def _names_of(site: Site, *, is_whole: bool = True) -> frozenset[str]:
 def _lets_go_of_much(frame: Frame, site: Site) -> bool:
     variables = frame.lookup({name.partition(".")[0] for name in site.unbinds})
     return any(_is_large(value_at(name, variables)) for name in site.unbinds)
+
+
+def _draws_on_an_older_figure(frame: Frame, site: Site) -> bool:
+    """One that the pass makes itself is drawn afresh. Any other would have the line twice."""
+    names = {name.partition(".")[0] for name in site.acts_on} - frame.scope.loop_binds if site.in_loop else ()
+    return any(map(is_a_figure, frame.lookup(names).values()))
 
 
 def _is_large(value: object) -> bool:

@@ -100,7 +100,7 @@ class Replay:
         self._set_up.find_edits(cell, self._baseline, history)
         self._edits.note_set_up(cell)
         self._journal.serials = itertools.count(record.serial)
-        restored = self._set_up.restore_fixtures(cell)
+        restored = self._set_up.restore_fixtures(cell, self._baseline)
         self._guard.install(self._registry.namespace)
         self.state.prepare_workers()
         self._trace.temporary.earlier = self.state.temporary_folders()
@@ -405,6 +405,7 @@ class Replay:
         self.state.verify(frames)
         if self._forgiven and self.report.reasons:
             self.report.notes.append(self._forgiven)
+        self.state.note_empty_figures(frames)
         self._journal.work, self._journal.steps = record.work, record.step
         self._baseline.note_restored(record.frames[0].variables)
         self._observer.arrived(frame, loop)

@@ -21,6 +21,7 @@ from .._state.graph.report import ResumeReport
 from .._state.graph.restorer import MISSING
 from .._state.objects import kinds, randomness
 from .._state.objects.kinds import Kind
+from .._state.objects.stateless import is_a_figure
 from .._state.settings import same, setting
 from .._text import clip
 from .._tracing.baseline import Baseline
@@ -158,6 +159,17 @@ class ReplayState:
             if torch.device(before) != now:
                 self.report.reasons.append(f"tensors were on {before} and are now on {now}")
         randomness.restore(states, randomness.global_generators())
+
+    def note_empty_figures(self, frames: list[Frame]) -> None:
+        """Those that the loops draw on, and that the way back has just made anew."""
+        for frame in frames:
+            drawn = {name for site in frame.scope.sites if site.in_loop for name in site.reads} - frame.scope.loop_binds
+            for name, value in frame.lookup(sorted(drawn & frame.binders.keys())).items() if drawn else ():
+                if is_a_figure(value):
+                    self.report.notes.append(
+                        f"`{name}` is a figure, which no checkpoint holds, so what was drawn on it before is gone. "
+                        "Plot from a list after the loop."
+                    )
 
     def verify(self, frames: list[Frame]) -> None:
         """Capture the state again, and name whatever is not as the checkpoint has it."""

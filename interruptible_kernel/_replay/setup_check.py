@@ -68,7 +68,10 @@ class SetUpCheck:
             if same(before, now):
                 continue
             may_be_drawn = not isinstance(now, str) and name not in lengths and not self.has_other_ranks
-            if may_be_drawn and name in self.report.unedited and not is_typed(before, now):
+            if before is None and self._was_never_set(name):
+                cell.edits[name] = before, self._registry.namespace[name]
+                self.report.edit(name, before, now, is_length=True)
+            elif may_be_drawn and name in self.report.unedited and not is_typed(before, now):
                 baseline.initial[name] = before
                 self.report.restored.append(name)
             elif (may_be_drawn and is_computed(name, history)) or is_seed(name) or name in cell.scope.loop_binds:
@@ -79,7 +82,13 @@ class SetUpCheck:
                 cell.edits[name] = before, self._registry.namespace[name]
                 self.report.edit(name, before, now, is_length=name in lengths)
 
-    def restore_fixtures(self, cell: Frame) -> list[str]:
+    def _was_never_set(self, name: str) -> bool:
+        """As in `best = None`, in a run that an error has ended. Giving it a value is the fix."""
+        record = self.saved_state.record
+        is_the_loops = any(row[1].startswith(f"{name} = ") for row in record.frames[0].outline)
+        return record.statement is not None and is_the_loops and record.frames[0].variables.get(name, "") is None
+
+    def restore_fixtures(self, cell: Frame, baseline: Baseline) -> list[str]:
         """Small data that the set-up made differently, before any statement reads it. Return its origins."""
         edited = {id(self._registry.namespace[name]) for name in cell.edits}
         fixtures = [
@@ -101,6 +110,8 @@ class SetUpCheck:
                 f"`{name}` holds other values than it did. Give the set-up a seed" for name in names
             ]
             return []
+        # One that has outlived the run differs by what that did after the checkpoint.
+        names = [tracked.origin for _, tracked in differing if id(tracked.get()) not in baseline.inherited]
         self.report.restored += names
         self.restorer.begin(early=True)
         for index, tracked in differing:

@@ -58,7 +58,8 @@ class ErrorSaver:
             return
         with _log.ignoring(Exception, "saving as an error leaves the loop"):  # the user's error matters more
             self._status.note_position(frame, self._trace.waited)
-            if not (point and self._save(point)) and self._trace.journal.steps:
+            has_learnt = self._trace.journal.steps or (point and point.has_new_weights(reads_them=True))
+            if not (point and self._save(point)) and has_learnt:
                 self._half_step = self._checkpointer.of_half_a_step()
 
     def release(self) -> None:
@@ -75,7 +76,9 @@ class ErrorSaver:
                 return False
             if lost or not point.is_complete:
                 what = _text.names(lost) if lost else "something"
-                self.problem = f"the line that failed may have changed {what} first, and runs again"
+                self.problem = f"lines that run again may have changed {what} already, which could not be undone"
+            for image in point.images:
+                image.cut_files_back()
             self._checkpointer.save_at(point, self.problem)
         self._is_saved = True
         return True

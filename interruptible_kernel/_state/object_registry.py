@@ -59,6 +59,7 @@ class TrackedObject:
     editable: bool  # from the set-up cells, or from a statement that the user has changed
     settings: dict[str, Any] = field(default_factory=dict)
     left: dict[str, Any] | None = None  # the settings as the last run left them
+    left_names: frozenset[str] = frozenset()  # and the names of all its parts
     is_input: bool = False
     shape: tuple[int, ...] | None = None  # of weights
     others: frozenset[str] | None = None  # the names of its parts that are not settings
@@ -267,6 +268,11 @@ class ObjectRegistry:
         # Only what the user has changed since that run ended is an edit.
         now, left = settings_among(members.parts(value, tracked.kind)) if tracked.left else {}, tracked.left or {}
         tracked.settings |= {name: now[name] for name in now if name in left and not same(now[name], left[name])}
+        if tracked.left is not None and tracked.others is not None:
+            parts = members.parts(value, tracked.kind)
+            added = {name: part for name, part in parts.items() if type(name) is str and name not in tracked.left_names}
+            tracked.settings |= settings_among(added)
+            tracked.others |= added.keys() - tracked.settings.keys()
         return tracked
 
     def _track(self, value: Any, kind: Kind, origin: str, in_dataset: bool, editable: bool) -> TrackedObject:

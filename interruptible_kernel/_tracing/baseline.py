@@ -50,6 +50,7 @@ class Baseline:
         self.objects = found.objects
         self.drawn_earlier = earlier.iterators if earlier else []
         inherited = [tracked.get() for tracked in found.objects if registry.inherited.get(id(tracked.get())) is tracked]
+        self.inherited = set(map(id, inherited))
         self.survivors = {
             id(value)
             for value in inherited
@@ -113,7 +114,8 @@ class Baseline:
     def previous_run(self, registry: ObjectRegistry, iterators: Iterable[TrackedIterator]) -> PreviousRun:
         for tracked in self.objects:
             if tracked.others is not None and (value := tracked.get()) is not None:
-                tracked.left = settings_among(members.parts(value, tracked.kind))
+                parts = members.parts(value, tracked.kind)
+                tracked.left, tracked.left_names = settings_among(parts), frozenset(n for n in parts if type(n) is str)
         namespace = self._namespace
         left = {name: setting(namespace[name]) for name in self.initial.keys() - self._edited if name in namespace}
         replaced = {name: (first, id(namespace.get(name))) for name, first in self._first.items()}

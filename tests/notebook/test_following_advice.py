@@ -1,6 +1,7 @@
 """Each test types what a message says, word for word."""
 
 import re
+import textwrap
 
 import pytest
 from kernel import SETUP, loop
@@ -52,18 +53,29 @@ def test_a_fix_to_a_helper(kernel, where):
     assert outcome(kernel) == expected
 
 
+def test_a_fix_to_a_class_reaches_its_objects(kernel):
+    expected = undisturbed(kernel)
+    method = textwrap.indent(EVALUATE.replace("evaluate()", "__call__(self)"), "    ")
+    kernel.must(f"class Scorer:{method.format('summ')}evaluate = Scorer()")
+    said = kernel.fails("%%train\n" + CELL)
+    kernel.must(f"class Scorer:{method.format('sum')}")
+    kernel.must(quoted(said, "%train resume"))
+    assert outcome(kernel) == expected
+
+
 @pytest.mark.parametrize("reloading", ["pass", "importlib.reload(scoring)", "%autoreload 2"])
 def test_a_fix_to_a_module(kernel, reloading):
     expected, module = undisturbed(kernel), kernel.folder / "scoring.py"
-    text = "import torch\n" + EVALUATE.replace("evaluate()", "evaluate(model, X, scores)")
+    text = "import torch\n@torch.no_grad()" + EVALUATE.replace("evaluate()", "evaluate(model, X, scores)")
     module.write_text(text.format("summ"))
     kernel.must("import importlib, sys; sys.modules.pop('scoring', None); importlib.invalidate_caches()")
-    kernel.must("%load_ext autoreload\n%autoreload 2\n" * ("%" in reloading) + "import scoring")
+    kernel.must("%load_ext autoreload\n%autoreload 2" if "%" in reloading else "pass")
+    kernel.must("import scoring; from scoring import evaluate")
     try:
-        said = kernel.fails("%%train\n" + CELL.replace("evaluate()", "scoring.evaluate(model, X, scores)"))
+        said = kernel.fails("%%train\n" + CELL.replace("evaluate()", "evaluate(model, X, scores)"))
         module.write_text(text.format("sum"))
         kernel.must(reloading)
-        assert ("Reloaded `scoring`" in kernel.must(quoted(said, "%train resume"))) == (reloading == "pass")
+        assert "Reloaded `scoring`" in kernel.must(quoted(said, "%train resume")) or reloading != "pass"
     finally:
         kernel.must("%autoreload 0" if "%" in reloading else "pass")
     assert outcome(kernel) == expected

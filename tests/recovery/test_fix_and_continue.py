@@ -109,6 +109,28 @@ Trainer().fit()""",
         log.write(f"{score}\\n")
     print(«scor|score»)
 history.append(open("log").read())""",
+    "half a line of JSON": "import json\nopen('log', 'w').close()\n"
+    + EPOCH
+    + """    with open("log", "a") as log:
+        json.dump({"epoch": epoch, "loss": loss«|.item()»}, log)
+history.append(open("log").read())""",
+    "rows that the evaluation has written": "log = open('log', 'w')\nrows = csv.writer(log)\n"
+    + EPOCH
+    + """    for x, y in val_loader:
+        rows.writerow([epoch, len(x)])
+        «fail(epoch == 1)|pass»
+log.close()
+history.append(open("log").read())""",
+    "a key that the cell lacks": "curves = {'train': []«|, 'val': []»}\n"
+    + EPOCH
+    + "    curves['train'].append(loss.item())\n    curves['val'].append(evaluate())\nhistory.append(curves)",
+    "a key that the set-up lacks": "curves = {'train': []«|, 'val': []»}\n# %%\n"
+    + EPOCH
+    + "    curves['train'].append(loss.item())\n    curves['val'].append(evaluate())\nhistory.append(curves)",
+    "a first value": "best = «None|99.0»\n# %%\n" + EPOCH + "    best = min(best, evaluate())\nhistory.append(best)",
+    "a table's row": "import pandas as pd\ntable = pd.DataFrame(columns=['score'])\n# %%\n"
+    + EPOCH
+    + "    table.loc[len(table)] = [evaluate()]\n    print(«tabel|table»)\nhistory.append(table.to_numpy())",
     "while other weights are in": "average = copy.deepcopy(model.state_dict())\n"
     + EPOCH
     + """    own = [p.data.clone() for p in model.parameters()]
@@ -221,6 +243,7 @@ def test_a_fixed_run_equals_one_without_the_mistake(mistake, kernel_is, tmp_path
         lab.run(set_up)
     lab.train(cell, resume=True)
     assert_exact(lab)
+    assert "differently this time" not in lab.said
     assert (lab.digest(result), lab.ticks) == (expected, steps)
 
 
@@ -234,6 +257,28 @@ def test_two_mistakes_in_a_row(indent, tmp_path):
             lab.train(wrong, resume=True)
     lab.train(cell, resume=True)
     assert (lab.digest("model, history"), lab.ticks, lab.verdict) == (expected, 9, "exact")
+
+
+def test_a_key_and_an_attribute_that_are_added_by_hand_stay(tmp_path):
+    lab = Lab(tmp_path, SETUP, "import types; curves, kept = {'train': []}, types.SimpleNamespace()")
+    cell = EPOCH + "    curves['val'].append(evaluate())\n    kept.count += 1"
+    with pytest.raises(KeyError):
+        lab.train(cell)
+    assert lab.session.control.summary.startswith("Failed at epoch 1/3, batch 3/3 (step 3).")
+    lab.run("curves['val'], kept.count = [], 0")
+    lab.train(cell, resume=True)
+    assert (lab["len(curves['val']), kept.count"], lab.ticks, lab.verdict) == ((3, 3), 9, "exact")
+
+
+@pytest.mark.parametrize("is_in_the_cell", [False, True])
+def test_a_figure_has_no_line_twice_and_is_named_if_it_starts_empty(is_in_the_cell, tmp_path):
+    figure = "from matplotlib.figure import Figure\naxes = Figure().subplots()\n"
+    cell = figure * is_in_the_cell + EPOCH + "    axes.plot([evaluate()])\n    print(scor)"
+    lab = Lab(tmp_path, SETUP, figure * (not is_in_the_cell))
+    with pytest.raises(NameError):
+        lab.train(cell)
+    lab.train(cell.replace("scor", "epoch"), resume=True)
+    assert (len(lab["axes.lines"]), "`axes` is a figure" in lab.said) == (3 - is_in_the_cell, is_in_the_cell)
 
 
 def test_the_notebook_is_left_as_the_error_left_it(tmp_path):

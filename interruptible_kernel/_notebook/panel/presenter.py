@@ -110,8 +110,10 @@ class Presenter:
         self.is_released = self._is_waiting
 
     def _say(self, notice: Notice) -> None:
-        text = notice.text
-        if notice.is_warning and "`%train " in text and self._is_waiting and not self._control.options.command:
+        text, control = notice.text, self._control
+        # What is said on the way back is about a resume that is ending, or about its verdict.
+        goes_on = self._is_waiting and not control.options.command and control.activity != "catching up"
+        if notice.is_warning and "`%train " in text and goes_on:
             how = "press Background" if self.has_buttons else "interrupt it, twice if need be"
             text += f"\nOther cells queue behind this one while it waits, so {how} before you type that."
         self.route.say(text, is_warning=notice.is_warning)

@@ -18,6 +18,7 @@ from .. import fingerprint, settings
 from ..checksum import checksum
 from ..object_registry import TrackedObject, maker
 from ..objects import kinds, members, sharded
+from ..objects.looking import is_a
 from ..settings import NOT_A_SETTING, same, setting
 from ..walk import variable_of
 from .graph import Graph
@@ -141,6 +142,10 @@ class ResumeReport:
             if saved[name] is None and self._was_an_object(node, name, tracked) and name not in node.get("cleared", ()):
                 kept[name] = present[name]
                 self.reasons.append(f"`{path}.{name}` was None and is now {_label(present[name])}. {_CHANGE_BACK}")
+        if is_a(live, dict) and not overrides and self.is_edited(tracked):
+            for name in sorted((tracked.others or frozenset()) & present.keys() - {*saved, *node.get("gone", ())}):
+                kept[name] = present[name]
+                self.edits.append(f"`{path}[{name!r}]` is new")
         return kept
 
     def _was_an_object(self, node: Node, name: str, tracked: TrackedObject) -> bool:

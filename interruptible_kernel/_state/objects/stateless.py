@@ -41,6 +41,10 @@ def is_output(cls: type) -> bool:
     return _is_among(cls, _OUTPUTS)
 
 
+def is_a_figure(value: object) -> bool:
+    return type(value).__module__.startswith(("matplotlib.figure", "matplotlib.axes"))
+
+
 def is_plumbing(module: str) -> bool:
     """For a function, whose closure is then of no interest."""
     return f"{module}.".startswith(tuple(f"{name}." for name in f"{_OUTPUTS} {_MACHINERY}".split()))
