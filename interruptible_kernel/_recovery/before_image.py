@@ -93,6 +93,9 @@ class BeforeImage:
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         """Puts the objects back as they were, for the length of the block."""
+        for tracked in filter(None, map(self._registry.of, self._others)):
+            if tracked.is_input:
+                tracked.is_unchanged()  # if it is not, it is stored: a resume in this kernel will find it changed
         contents, restorers = list(map(dict.copy, self._tables)), list(map(restorer_of, self._others))
         grads = [weight.grad for _, weight in self._weights]
         with torch.inference_mode(False), torch.no_grad():

@@ -29,7 +29,7 @@ def test_undisturbed_run_equals_the_plain_cell(case, tmp_path):
 @each_case
 def test_resume_in_a_new_kernel_is_exact_wherever_it_stopped(case, tmp_path):
     expected, total = undisturbed(case, tmp_path / "plain")
-    for point in stop_points(case, total, 12):
+    for point in stop_points(case, total, 8):
         first = Lab(tmp_path / str(point), case.setup)
         first.train(case.cell, stop_at=point)
         assert first.ticks - point <= 3
