@@ -10,16 +10,24 @@ _LARGEST_SHARE = 0.02  # of the time since it was last asked for
 class Budget:
     """Most mistakes show in a statement's first executions, so those are always allowed."""
 
-    __slots__ = ("_always", "_asked_at", "_cost", "count")
+    __slots__ = ("_always", "_asked_at", "_cost", "_far_misses", "count")
 
     def __init__(self, always: int) -> None:
         self.count, self._always = 0, always
         self._cost = self._asked_at = 0.0
+        self._far_misses = 0  # in a row
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether even asking is a waste of time."""
+        return self._far_misses > 2
 
     def allows(self) -> bool:
         earlier, self._asked_at = self._asked_at, time.perf_counter()
         self.count += 1
-        return self.count <= self._always or self._cost < _LARGEST_SHARE * (self._asked_at - earlier)
+        share = 0.0 if self.count <= self._always else self._cost / (self._asked_at - earlier + 1e-9)
+        self._far_misses = self._far_misses + 1 if share > 3 * _LARGEST_SHARE else 0
+        return share < _LARGEST_SHARE
 
     def note_done(self) -> None:
         """One slow moment must not end it for good, so the cost rises only slowly."""

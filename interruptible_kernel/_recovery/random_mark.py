@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import random
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from .._data.rng import RandomState
 from .._state.objects import randomness
 from .._state.objects.randomness import Probe, States
+
+_State = TypeVar("_State")
+_TWISTER_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
 
 
 class RandomMark:
@@ -44,14 +48,24 @@ def _accessors(generator: Any) -> tuple[Callable[[], object], Callable[[Any], ob
     if isinstance(generator, torch.Generator):
         return generator.get_state, generator.set_state
     if isinstance(generator, random.Random):
-        return generator.getstate, generator.setstate
-    probe, reading, state = Probe(generator), None, b""
+        memory = (ctypes.c_char * _TWISTER_BYTES).from_address(id(generator) + object.__basicsize__)
+        return _if_moved(lambda: (memory.raw, vars(generator)["gauss_next"]), generator.getstate), generator.setstate
+    probe = Probe(generator)
+    read = _if_moved(probe.read, lambda: randomness.state_of(generator), probe.may_miss_a_change)
+    return read, lambda state: randomness.set_state(generator, state)
 
-    def read() -> bytes:
-        """NumPy is slow to give its state, and most loops never use it."""
-        nonlocal reading, state
-        if (now := probe.read()) != reading or probe.may_miss_a_change(state):
-            reading, state = now, randomness.state_of(generator)
+
+def _if_moved(
+    look: Callable[[], object], read: Callable[[], _State], is_unsure: Callable[[_State], bool] = lambda state: False
+) -> Callable[[], _State]:
+    """Python and NumPy are slow to give their states, and most steps use neither. A look at the memory is quick."""
+    seen, state = None, read()
+
+    def read_if_moved() -> _State:
+        nonlocal seen, state
+        if (now := look()) != seen:
+            state = read()
+            seen = None if is_unsure(state) else now
         return state
 
-    return read, lambda state: randomness.set_state(generator, state)
+    return read_if_moved

@@ -15,14 +15,16 @@ from .budget import Budget
 from .random_mark import RandomMark
 from .restore_point import RestorePoint
 
-ALWAYS_SEARCHED = 40  # times that a statement's objects are looked for, whatever it costs
-_ALWAYS_COPIED = 500
+ALWAYS_SEARCHED = 10  # times that a statement's objects are looked for, whatever it costs
+_ALWAYS_COPIED = 128
 
 
 class RepeatedPart:
     """Its objects are looked for in each epoch, and ever more rarely within one: some appear as the run goes on."""
 
-    def __init__(self, trace: Trace, names: frozenset[str]) -> None:
+    def __init__(self, trace: Trace, names: frozenset[str], *, can_go_unwatched: bool) -> None:
+        """It can if no other statement's restore point relies on its image."""
+        self._can_go_unwatched, self._next_search = can_go_unwatched, 0
         self.budget = Budget(_ALWAYS_COPIED)
         self._trace, self._names, self._searches = trace, names, Budget(ALWAYS_SEARCHED)
         self.carried = names  # of its names, and of those that its functions read
@@ -34,10 +36,11 @@ class RepeatedPart:
 
     def add_to(self, point: RestorePoint | None, frame: Frame, site: Site) -> RestorePoint | None:
         """Return the point, or with none a new one. None if the part cannot be imaged this time."""
-        count = self.budget.count
         if not self.budget.allows():
+            site.is_watched = not self.budget.is_hopeless or not self._can_go_unwatched
             return None
-        if (self._found is None and not self._is_put_off) or count & (count - 1) == 0:
+        if (self._found is None and not self._is_put_off) or self.budget.count >= self._next_search:
+            self._next_search = 8 * self.budget.count - 6  # the second time, an optimizer has its state
             self._search(frame)
         if self._found is None:
             return None

@@ -83,7 +83,7 @@ class RestorePoints:
             if self._is_training():
                 point = self._step_point
             elif _top_statement(frame.site, step.site) is not self._top or not (point and point.holds()):
-                is_unwatched = frame.site.is_atomic and frame.loops[-1] is step
+                is_unwatched = frame.site.parent is step.site and frame.loops[-1] is step
                 point = self._bare_point(frame, frame.site) if is_unwatched else None
         return point if point and point.holds() else None
 
@@ -125,7 +125,10 @@ class RestorePoints:
             return
         if loop.role is Role.STEP and site not in self._last_training:
             self._study(frame, loop)
-        elif loop.role is not Role.STEP and point and point.random and point.open_frame is frame:
+        elif loop.role is Role.STEP:
+            for marked in (*self._steps, *self._parts):
+                marked.is_watched = True  # this epoch's steps may be slower
+        elif point and point.random and point.open_frame is frame:
             self._add(point, frame, _names_of(site) - liveness.scratch_names(frame.scope, site))
             self._budgets[site].note_done()
 
@@ -215,11 +218,12 @@ class RestorePoints:
             is_in_an_inner_loop = next(outer for outer in site.ancestors() if outer.is_loop) is not own
             if not is_in_an_inner_loop and (is_rare or site.frees or not site.is_atomic):
                 site.is_watched = True
-                self._parts[site] = RepeatedPart(self._trace, _names_of(site, is_whole=site.is_loop))
+                names = _names_of(site, is_whole=site.is_loop)
+                self._parts[site] = RepeatedPart(self._trace, names, can_go_unwatched=not (is_rare or site.is_compound))
         first.is_watched = True
         names = frozenset().union(*(_names_of(site, is_whole=False) for site in sites[first.index : last + 1]))
         scratch, targets = liveness.scratch_names(frame.scope, own), liveness.targets(own)
-        head = RepeatedPart(self._trace, names - scratch - targets)
+        head = RepeatedPart(self._trace, names - scratch - targets, can_go_unwatched=True)
         self._steps[first] = _Step(head, targets, scratch - targets, bool(targets & changed_in_place([own.node])))
 
     def _step_begins(self, frame: Frame, site: Site) -> None:

@@ -354,3 +354,13 @@ def test_a_change_that_cannot_be_undone_is_a_reason(tmp_path):
     lab.train(EPOCH + "    count()", resume=True)
     assert (lab.ticks, lab.verdict) == (9, "approximate")
     assert "`counts`" in lab.reasons[0]
+
+
+def test_a_late_error_in_a_line_that_is_no_longer_imaged_is_not_called_exact(tmp_path, monkeypatch):
+    monkeypatch.setattr("interruptible_kernel._recovery.budget._LARGEST_SHARE", 1e-6)
+    cell = "for n in range(140):\n    learn(model, opt, X, Y)\n    history.append(n) or fail(n == {})"
+    lab = Lab(tmp_path, SETUP)
+    with pytest.raises(MemoryError):
+        lab.train(cell.format(137))
+    lab.train(cell.format(-1), resume=True)
+    assert (lab.ticks, lab.verdict) == (140, "approximate")
