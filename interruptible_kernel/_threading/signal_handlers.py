@@ -94,12 +94,13 @@ class SignalHandlers:
         return _unwrapped(main_thread.call(lambda: install(number, wrapped)))
 
     def _send(self, original: Callable[..., object], *arguments: object) -> object:
-        """A signal that is due by now must not be raised later, outside the user's `try`."""
-        for number in (getattr(signal, name) for name in _TIMERS if original.__name__ in ("alarm", "setitimer")):
+        """A signal that was due when its timer is cancelled must not be raised later, outside the user's `try`."""
+        place = {"alarm": 0, "setitimer": 1}.get(original.__name__)  # of the seconds
+        for number in (getattr(signal, name) for name in _TIMERS if place is not None):
             if callable(handler := self._get(number)) and not isinstance(handler, _Forwarding):
                 self._signal(self._install, number, handler)
         result = original(*arguments)
-        if self._numbers:
+        if self._numbers and (place is None or not arguments[place]):
             main_thread.call(lambda: None)
         return result
 

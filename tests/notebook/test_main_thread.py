@@ -10,9 +10,9 @@ TIME_OUT = """
 import signal, subprocess, threading
 def give_up(number, frame):
     raise TimeoutError("too slow")
-def limited(work):
-    signal.setitimer(signal.ITIMER_REAL, 0.05)
+def limited(work, seconds=0.1):
     try:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
         work()
     except TimeoutError as error:
         return str(error)
@@ -44,7 +44,7 @@ def test_a_handler_from_an_earlier_cell_raises_in_the_run(kernel):
 
 def test_a_call_that_no_signal_can_wake_is_named(kernel):
     kernel.must(TIME_OUT + "near, far = os.pipe()")
-    cell = kernel.run(f"%%train --background\n{INSTALL}" + loop(1) + "said = limited(lambda: os.read(near, 1))")
+    cell = kernel.run(f"%%train --background\n{INSTALL}" + loop(1) + "said = limited(lambda: os.read(near, 1), 1)")
     assert "os.read(near, 1)" in cell.until_said("time-out of its own").text
     kernel.must("os.write(far, b'.')\n%train wait\nsignal.signal(signal.SIGALRM, signal.SIG_DFL)")
     assert kernel.value("said") == "too slow"
