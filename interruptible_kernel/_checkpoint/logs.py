@@ -7,7 +7,6 @@ checkpoint never chooses a path to write: a log is put back only if the code nam
 from __future__ import annotations
 
 import ast
-import functools
 import logging
 import os
 from collections.abc import Iterable, Mapping
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .._source.functions import find_source
+from .._source.sites import cached_weakly
 from .._state.codecs.stream import LARGEST_LOG
 from .._state.objects import user_code
 from .._state.objects.kinds import Kind
@@ -62,7 +62,7 @@ def _handlers() -> list[Any]:
     return [one for one in handlers if type(one) is logging.FileHandler and one.stream and not one.stream.closed]
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_weakly
 def _appended_to(node: ast.AST) -> list[Any]:
     found = []
     for call in (part for part in ast.walk(node) if isinstance(part, ast.Call)):

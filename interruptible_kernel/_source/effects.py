@@ -18,7 +18,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 
 from .._owner import is_traced_module
 from .functions import find_source, is_generator
-from .sites import Comprehension, Definition, Site, dotted, elements, last_name, names_read, walk_scope
+from .sites import Comprehension, Definition, Site, cached_weakly, dotted, elements, last_name, names_read, walk_scope
 
 _UNKNOWN = object()
 _BACKWARD = {"backward", "manual_backward", "grad", "grad_and_value"}
@@ -250,7 +250,7 @@ class _Without(Mapping[str, object]):
         return sum(1 for _ in self)
 
 
-@functools.lru_cache(maxsize=512)
+@cached_weakly
 def _own_names(node: ast.AST) -> frozenset[str]:
     parts = walk_scope([node.args, *node.body] if isinstance(node, ast.FunctionDef) else [node])
     return frozenset(

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import ast
+import functools
 import re
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
+_Part = TypeVar("_Part")
+_Result = TypeVar("_Result")
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
@@ -268,6 +273,19 @@ class Scope:
                 self._add_comprehensions(element, parent)
             for site in opened:
                 site.last = len(self.sites) - 1
+
+
+def cached_weakly(analyse: Callable[[_Part], _Result]) -> Callable[[_Part], _Result]:
+    """For a function of a site or a node. `functools.cache` would keep each cell's tree after its run."""
+    known: weakref.WeakKeyDictionary[_Part, _Result] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(analyse)
+    def cached(part: _Part) -> _Result:
+        if part not in known:
+            known[part] = analyse(part)
+        return known[part]
+
+    return cached
 
 
 def elements(node: Comprehension) -> list[ast.expr]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import functools
 import io
 import os
 import re
@@ -13,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import psutil
 
 from .. import _log
-from .._source.sites import Site, dotted, last_name, walk_scope
+from .._source.sites import Site, cached_weakly, dotted, last_name, walk_scope
 from .._state.object_registry import TrackedObject
 from .._state.objects import kinds
 from .._state.objects.kinds import Kind
@@ -78,7 +77,7 @@ def _is_a_native_handle(tracked: TrackedObject, value: object) -> bool:
     return tracked.is_watched and tracked.digest is None
 
 
-@functools.lru_cache(maxsize=4096)
+@cached_weakly
 def _arguments(site: Site) -> list[types.CodeType]:
     calls = [node for node in walk_scope(site.header) if isinstance(node, ast.Call)]
     calls = [call for call in calls if last_name(call.func) not in _MAKES_A_PATH]
