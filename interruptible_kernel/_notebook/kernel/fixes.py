@@ -10,12 +10,11 @@ import ast
 import contextlib
 import dataclasses
 import importlib
-import inspect
 import linecache
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import FunctionType, ModuleType
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -111,7 +110,24 @@ def _name(definition: object) -> object:
 
 
 def _inner(function: object) -> object:
-    return inspect.unwrap(function) if type(function) is FunctionType else function
+    """The function under its decorators.
+
+    Before IPython 9, `%autoreload` points `__wrapped__` at the new function while the wrapper still calls the old one.
+    So the closure is asked first.
+    """
+    seen: list[object] = []
+    while type(function) is FunctionType and "__wrapped__" in vars(function) and function not in seen:
+        seen.append(function)
+        namesakes = (one for one in _closure(function) if _name(one) == _name(seen[-1]) and one not in seen)
+        function = next(namesakes, vars(function)["__wrapped__"])
+    return function
+
+
+def _closure(function: FunctionType) -> Iterator[FunctionType]:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # an empty cell
+            if type(cell.cell_contents) is FunctionType:
+                yield cell.cell_contents
 
 
 def _file_of(function: object) -> str:
