@@ -459,6 +459,17 @@ def test_an_edit_to_a_helper_is_named(new, is_named, tmp_path):
     [
         ("import queue\nline = queue.SimpleQueue()", "line.put(1)", "`line` (SimpleQueue)"),
         ("import functools\nfirst = functools.cache(lambda: model(X))", "first()", "`first` has a cache of a model's"),
+        (
+            "import functools\nfirst = torch.enable_grad()(functools.cache(lambda: model(X)))",
+            "first()",
+            "has a cache of a model's",
+        ),
+        (
+            "import functools\nclass Noise:\n    @functools.cache\n    def drawn(self): return torch.rand(1)\n"
+            "noise = Noise()",
+            "noise.drawn()",
+            "has a cache of random values",
+        ),
         ("import multiprocessing\nours, theirs = multiprocessing.Pipe()", "ours.poll()", "`ours` (Connection)"),
         (
             "import queue, threading\nline = queue.Queue(1)\n"
@@ -529,3 +540,19 @@ del states
     assert len(torch.load(lab.session.control.checkpoint.path, weights_only=True)["tensors"]) < 100
     decoded = ik.load(lab.session.control.checkpoint.path)["variables"]["buffer"]
     assert [int(move[1]) for move in decoded] == list(itertools.islice(itertools.count(), 5000))
+
+
+@pytest.mark.parametrize(
+    ("result", "verdict"),
+    [("torch.ones(n, self.width).tril()", "exact"), ("self.inner(X[:n]).detach()", "approximate")],
+)
+def test_a_cached_method_counts_only_if_it_reads_weights(result, verdict, tmp_path):
+    setup = SETUP + (
+        "import functools\nclass Block(nn.Module):\n"
+        f"    @functools.lru_cache\n    def mask(self, n): return {result}\n"
+        "block = Block()\nblock.inner, block.width = model, 3"
+    )
+    Lab(tmp_path, setup).train(loop(2, "block.mask(2)"), stop_at=8)
+    second = Lab(tmp_path, setup, seed=1)
+    second.train(loop(2, "block.mask(2)"), resume=True)
+    assert second.verdict == verdict

@@ -16,7 +16,7 @@ from ..graph.nodes import MODULE_TABLES, Node
 from ..graph.report import ResumeReport
 from ..graph.restorer import MISSING, Restorer
 from ..object_registry import TrackedObject
-from ..objects import kinds, native, sharded, values
+from ..objects import kinds, members, native, sharded, values
 from ..objects.kinds import Kind
 from ..objects.looking import is_a
 from ..rebuilding import can_be_rebuilt
@@ -40,10 +40,18 @@ def save_instance(encoder: Encoder, node: Node, value: Any, tracked: TrackedObje
 
 def _cache_contents(encoder: Encoder, function: Any) -> str:
     """What a cache holds that calling the function again would not give."""
-    names = getattr(getattr(function.__wrapped__, "__code__", None), "co_names", ())
+    code = getattr(function.__wrapped__, "__code__", None)
+    names = getattr(code, "co_names", ())
     if any(word in name for name in names for word in ("rand", "normal", "uniform")):
         return "random values"
-    arguments = [held for held in gc.get_referents(function)[:99] if type(held) is tuple]
+    arguments: list[object] = []
+    is_method = getattr(code, "co_varnames", ())[:1] == ("self",)
+    for held in gc.get_referents(function)[:99]:
+        if type(held) is tuple and held and is_method:  # of `self`, only what the method names
+            own = members.parts(held[0], kinds.kind_of(held[0]))
+            arguments += [held[1:], *(own[name] for name in names if name in own)]
+        elif type(held) is tuple:
+            arguments.append(held)
     reached = encoder.registry.reachable({"": [function.__wrapped__, *arguments]})
     return "a model's results" * any(
         getattr(one, "requires_grad", False) is True for one, kind, _, _ in reached if kind is Kind.TENSOR

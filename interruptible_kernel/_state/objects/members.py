@@ -29,7 +29,7 @@ from .kinds import (
     wraps_an_optimizer,
 )
 from .looking import is_a, own_attributes
-from .user_code import functions_of, may_keep_state
+from .user_code import caches_of, functions_of, may_keep_state
 
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _MODULE_MACHINERY = frozenset({*vars(nn.Module()), "_compiled_call_impl", "_c", "_flat_weight_refs"} - {"training"})
@@ -207,7 +207,7 @@ def _code_parts(value: object) -> dict[str, object]:
     for function in functions_of(value):
         if function.__module__ != "__main__" and function.__module__ in sys.modules:
             found[f"<{function.__module__}>"] = sys.modules[function.__module__]
-    return found
+    return found | {f"<cache {place}>": cache for place, cache in enumerate(caches_of(value))}
 
 
 def _data_among(namespace: Mapping[str, object]) -> dict[str, object]:

@@ -20,16 +20,31 @@ def global_names(code: types.CodeType) -> frozenset[str]:
 
 def functions_of(value: object) -> Iterator[types.FunctionType]:
     """The user's functions that a function or class stands for."""
+    for layer in _layers(value):
+        if is_a(layer, types.FunctionType) and is_user_file(layer.__code__.co_filename):
+            yield layer
+
+
+def caches_of(value: object) -> Iterator[object]:
+    """The caches among a function's decorators, or among those of a class's methods."""
+    return filter(_is_a_cache, _layers(value))
+
+
+def _is_a_cache(value: object) -> bool:
+    return type(value) is functools._lru_cache_wrapper
+
+
+def _layers(value: object) -> Iterator[object]:
+    """A function, or each method of a class, and all that its decorators wrap."""
     candidates = [value]
     if is_a(value, type):
         candidates = [member for base in value.__mro__ if is_user_class(base) for member in vars(base).values()]
     for member in candidates:
         function = member.fget if is_a(member, property) else member
         for _ in range(10):
-            if is_a(function, types.FunctionType) and is_user_file(function.__code__.co_filename):
-                yield function
-            if not is_a(function, types.FunctionType | staticmethod | classmethod):
+            if not (is_a(function, types.FunctionType | staticmethod | classmethod) or _is_a_cache(function)):
                 break
+            yield function
             function = getattr(function, "__wrapped__", None)
 
 
