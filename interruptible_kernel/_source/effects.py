@@ -7,7 +7,6 @@ training loop until one sees the generator's update below it. Hence reading ahea
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import inspect
 import re
@@ -17,7 +16,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType, ModuleType
 
 from .._owner import is_traced_module
-from .functions import find_source, is_generator
+from .functions import closure_of, find_source, is_generator
 from .sites import Comprehension, Definition, Site, cached_weakly, dotted, elements, last_name, names_read, walk_scope
 
 _UNKNOWN = object()
@@ -211,7 +210,7 @@ class Reader:
         if source is None:
             wrapped = callee.__dict__.get("__wrapped__")
             return self._callable(wrapped, instance) if wrapped else Effects()
-        names = dict(_closure(callee))
+        names = dict(closure_of(callee))
         if instance is not _UNKNOWN and source.node.args.args:
             names[source.node.args.args[0].arg] = instance
         outer = _Without(callee.__globals__, source.node)
@@ -274,12 +273,6 @@ def trains_when_drawn(reader: Reader, code: CodeType, names: Mapping[str, object
     source = find_source(code)
     effects = reader.of_code(source.node.body, _Without(names, source.node), source.module) if source else Effects()
     return effects.trains and (effects.update or any(loop.update for loop in effects.nested()))
-
-
-def _closure(function: FunctionType) -> Iterator[tuple[str, object]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):
-            yield name, cell.cell_contents
 
 
 def _look_up(node: ast.AST, names: Mapping[str, object]) -> object:

@@ -9,6 +9,7 @@ import __future__
 
 import ast
 import bisect
+import contextlib
 import copy
 import dis
 import functools
@@ -16,7 +17,7 @@ import inspect
 import linecache
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from types import CodeType
+from types import CodeType, FunctionType
 
 from .._owner import is_user_file
 from .blocks import compiling_again
@@ -62,6 +63,12 @@ def find_source(code: CodeType) -> Source | None:
 
 def is_generator(code: CodeType) -> bool:
     return bool(code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR))
+
+
+def closure_of(function: FunctionType) -> Iterator[tuple[str, object]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # an empty cell
+            yield name, cell.cell_contents
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:

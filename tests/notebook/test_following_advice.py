@@ -81,6 +81,16 @@ def test_a_fix_to_a_module(kernel, reloading):
     assert outcome(kernel) == expected
 
 
+def test_a_fix_under_a_decorator_that_is_no_function(kernel):
+    expected = undisturbed(kernel)
+    decorated = "import functools\n@torch.no_grad()\n@functools.lru_cache(0)" + EVALUATE
+    kernel.must(decorated.format("summ") + "callbacks = [evaluate]")
+    said = kernel.fails("%%train\n" + CELL.replace("evaluate()", "callbacks[0]()"))
+    kernel.must(decorated.format("sum"))
+    kernel.must(quoted(said, "%train resume"))
+    assert outcome(kernel) == expected
+
+
 def test_half_a_step(kernel):
     cell = "n = 0\n" + loop(2, "n += 1; assert n != 9; opt.step()")
     said = kernel.fails("%%train --every 4\n" + cell)

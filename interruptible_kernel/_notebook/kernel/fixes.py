@@ -10,11 +10,12 @@ import ast
 import contextlib
 import dataclasses
 import importlib
+import inspect
 import linecache
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import FunctionType, ModuleType
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -23,6 +24,7 @@ from IPython.extensions.autoreload import update_generic
 from ... import _text
 from ..._control.cell import Cell
 from ..._owner import is_user_module
+from ..._source.functions import closure_of
 
 
 class Fixes:
@@ -112,22 +114,15 @@ def _name(definition: object) -> object:
 def _inner(function: object) -> object:
     """The function under its decorators.
 
-    Before IPython 9, `%autoreload` points `__wrapped__` at the new function while the wrapper still calls the old one.
+    `%autoreload` may point `__wrapped__` at the new function while the wrapper still calls the old one.
     So the closure is asked first.
     """
     seen: list[object] = []
     while type(function) is FunctionType and "__wrapped__" in vars(function) and function not in seen:
         seen.append(function)
-        namesakes = (one for one in _closure(function) if _name(one) == _name(seen[-1]) and one not in seen)
-        function = next(namesakes, vars(function)["__wrapped__"])
-    return function
-
-
-def _closure(function: FunctionType) -> Iterator[FunctionType]:
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # an empty cell
-            if type(cell.cell_contents) is FunctionType:
-                yield cell.cell_contents
+        held = (one for _, one in closure_of(function) if type(one) is FunctionType and one not in seen)
+        function = next((one for one in held if _name(one) == _name(seen[-1])), vars(function)["__wrapped__"])
+    return inspect.unwrap(function) if seen and callable(function) else function  # on through a cache, say
 
 
 def _file_of(function: object) -> str:
