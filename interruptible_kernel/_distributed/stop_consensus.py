@@ -66,9 +66,9 @@ class StopConsensus:
     def _wait_for_all(self, name: str) -> bool:
         keys, verdict = self._store.keys, f"{name}/verdict"
         if keys.add(name, 1) == self._store.size:
-            keys.compare_set(verdict, "", "met")
+            self._store.decide(verdict, b"met")
         self._store.wait_until(lambda: keys.check([verdict]), self._timeout)
-        have_all_come = bool(keys.compare_set(verdict, "", "off") == b"met")
+        have_all_come = self._store.decide(verdict, b"off") == b"met"
         self._timeout = _FIRST_TIMEOUT if have_all_come else 2 * self._timeout
         return have_all_come
 

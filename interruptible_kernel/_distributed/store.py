@@ -55,6 +55,13 @@ class RankStore:
         self.keys.delete_key(f"{channel}/{count - 1}/{self.rank}")  # every rank has read it, to have got here
         return values
 
+    def decide(self, key: str, value: bytes) -> bytes:
+        """The value of the first rank to ask. torch 2.3's `compare_set` allocates without the GIL, and may crash."""
+        if self.keys.add(f"{key}/asked", 1) == 1:
+            self.keys.set(key, value)
+        self.wait_until(lambda: self.keys.check([key]))
+        return bytes(self.keys.get(key))
+
     def wait_until(self, condition: Callable[[], object], timeout: float = float("inf")) -> bool:
         began = time.monotonic()
         while not condition():

@@ -152,3 +152,12 @@ for epoch in range(3):
     kernel.must(SETUP + "model = mlp()")
     assert ": exact." in kernel.must(f"%%train --nproc 2 --resume\n{code}")
     assert (kernel.value(RESULT), kernel.ticks, kernel.value("everyones")) == (*expected, 2)
+
+
+@pytest.mark.oldest
+def test_ranks_agree_on_checkpoints_without_allocating_outside_the_gil(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONMALLOC", "debug")  # aborts at once, where the usual allocator crashes now and then
+    with Kernel(tmp_path) as kernel:
+        kernel.must(SETUP)
+        kernel.must(f"%%train --nproc 2 --every 2\n{cell()}")
+        assert kernel.value("ik.get().step") == 18
