@@ -17,6 +17,7 @@ from typing import Protocol
 
 from .. import _log
 from .._errors import BadInput, TrainingError
+from .changes import Change
 from .options import Options
 from .status import Notice, State, Status, Written
 
@@ -69,6 +70,8 @@ class Control:
         self.half_step: Unsaved | None = None
         self.save_error: TrainingError | None = None
         self.move_to: Path | None = None
+        self.changes: tuple[Change, ...] = ()  # to be made before the next checkpoint that is asked for
+        self.changes_outcome: str | TrainingError = ""
         self.error: BaseException | None = None
         self.traceback: TracebackType | None = None  # the error's own, whoever raises it again
         self.value: object = None
@@ -138,13 +141,20 @@ class Control:
 
     def pause(self) -> None:
         with self.lock:
-            if self.state is State.running and not self.wanted:
+            if self.state is State.running and self.wanted in ("", "finish"):
                 self._want("pause")
 
     def stop(self) -> None:
         with self.lock:
             if self.state._is_live and self.wanted != "stop":
                 self._want("stop")
+
+    def finish(self) -> None:
+        with self.lock:
+            if self.state._is_live and self.wanted != "stop":
+                self._want("finish")
+                if self.state is State.paused:
+                    self.enter(State.running)
 
     def resume(self) -> None:
         with self.lock:
@@ -153,9 +163,11 @@ class Control:
             elif self.state is State.paused and not self.wanted:
                 self.enter(State.running)
 
-    def save(self, folder: Path | None = None) -> Callable[[], bool]:
-        """Ask for a checkpoint. The result tells whether the request has been dealt with."""
+    def save(self, folder: Path | None = None, changes: tuple[Change, ...] = ()) -> Callable[[], bool]:
+        """Ask for a checkpoint, after any new settings. The result tells whether the request has been dealt with."""
         with self.lock:
+            if changes:
+                self.changes, self.changes_outcome = changes, ""
             self._saves_asked += 1
             self.move_to = folder or self.move_to
             asked = self._saves_asked
@@ -191,6 +203,11 @@ class Control:
         with self.lock:
             self.reasons = tuple(dict.fromkeys([*(self.reasons or ()), *reasons]))
         self.changed()
+
+    def note_finishing(self) -> None:
+        with self.lock:
+            if self.wanted == "finish":
+                self._want("")
 
     def note_first_step(self) -> None:
         with self.lock:

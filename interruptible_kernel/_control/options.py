@@ -12,6 +12,7 @@ from pathlib import Path
 
 from .. import _text
 from .._errors import BadInput
+from .changes import Change
 
 DEFAULT_FOLDER = "train_runs"
 UNNAMED_NOTEBOOK = "notebook"
@@ -42,6 +43,7 @@ class Options:
     notebook_file: str = ""
     resume: bool = False
     source: Path | None = None
+    changes: tuple[Change, ...] = ()  # by --set
     every: Every = Every()
     keep: int = 2
     track: tuple[str, ...] = ()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Protocol
 
+from .changes import Change
 from .control import Control
 
 
@@ -31,7 +32,9 @@ class Runner(Protocol):
 
     def stop(self) -> None: ...
 
-    def save(self, folder: Path | None = None) -> Callable[[], bool]:
+    def finish(self) -> None: ...
+
+    def save(self, folder: Path | None = None, changes: tuple[Change, ...] = ()) -> Callable[[], bool]:
         """The result tells whether the request has been dealt with."""
 
     def interrupt(self) -> None:

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from .. import _text
 from .._errors import BadInput, TrainingError
+from .changes import Change
 from .control import OVERDUE_AFTER, Control
 from .runner import Runner
 from .status import State
@@ -107,6 +108,11 @@ class Run:
         self._runner.stop()
         self._settle(lambda: not self._control.wanted)
 
+    def finish(self) -> None:
+        """Finish the step, and leave the training loops as `break` would. The rest of the cell goes on running."""
+        self._runner.finish()
+        self._settle(lambda: self._control.wanted != "finish")
+
     def wait(self, timeout: float | None = None) -> State:
         """Wait until the run is no longer running, or for `timeout` seconds. Raises the error of a failed run."""
         if self._runner.thread is threading.current_thread():
@@ -120,6 +126,13 @@ class Run:
         self._settle(self._runner.save(folder))
         if self._control.save_error and self.state._is_live:
             raise self._control.save_error
+
+    def _set(self, changes: tuple[Change, ...]) -> str:
+        """Return what to tell the user."""
+        self._settle(self._runner.save(changes=changes))
+        if isinstance(outcome := self._control.changes_outcome, TrainingError):
+            raise outcome
+        return outcome or f"`{self._control.options.name}` has {self.state}, so nothing was set."
 
     def _settle(self, is_done: Callable[[], bool]) -> None:
         """Wait for a request, unless the step is overdue. From inside the loop, a request just stays posted."""

@@ -101,7 +101,7 @@ class Status:
     resumed_at: tuple[int, ...] = ()
     resources: Resources | None = None
     warnings: tuple[str, ...] = ()
-    wanted: str = ""  # "pause" or "stop", until it has happened
+    wanted: str = ""  # "pause", "stop" or "finish", until it has happened
     is_overdue: bool = False
     error: str = ""
     reasons: tuple[str, ...] | None = None  # why it is approximate; None if it has never been resumed

@@ -7,6 +7,7 @@ import signal
 import threading
 import types
 
+from .. import _log
 from .._owner import is_our_file
 
 
@@ -22,6 +23,7 @@ def raise_in(thread: threading.Thread, error: type[BaseException]) -> None:
 
 
 def without_our_frames(error: BaseException) -> BaseException:
+    _log.logger.debug("An error has ended the cell", exc_info=error)  # with all its frames, in case the fault is ours
     pending, done = [error], set()
     while pending:
         current = pending.pop()

@@ -101,6 +101,8 @@ class Fit:
         loop = self._batches = Loop(self._batches.site, Role.STEP, over_loader=True, total=steps)
         loop.draws = TrackedIterator(iterator := start(), rng)
         loop.draws.on_error = self._fetch_failed
+        if self._has_begun and self._epochs.passes and not saved:
+            self._trace.listener.fit_epoch_done(self._epochs)
         self._epochs.passes += self._has_begun  # a loader may be started twice for one epoch
         self._epochs.is_inside, self._has_begun = True, False
         self.frame.loops[:] = self._epochs, loop

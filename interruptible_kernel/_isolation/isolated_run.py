@@ -11,6 +11,7 @@ from pathlib import Path
 from .._checkpoint.saver import acquire
 from .._control.advice import last_checkpoint
 from .._control.cell import Cell, Host
+from .._control.changes import Change
 from .._control.control import Control
 from .._control.options import Options
 from .._control.process_group import ProtectedGroup
@@ -75,7 +76,7 @@ class IsolatedRun:
 
     def pause(self) -> None:
         with self.control.lock:
-            if self.control.state is State.running and not self.control.wanted:
+            if self.control.state is State.running and self.control.wanted in ("", "finish"):
                 self.control.pause()
                 self._post(Request.PAUSE)
 
@@ -98,10 +99,18 @@ class IsolatedRun:
                 self._post(Request.RESUME)
                 control.resume()
 
-    def save(self, folder: Path | None = None) -> Callable[[], bool]:
+    def finish(self) -> None:
+        control = self.control
+        with control.lock:
+            if self._sender and control.state._is_live and control.wanted != "stop":
+                self._sender.resumes += 1
+                self._post(Request.FINISH)
+                control.finish()
+
+    def save(self, folder: Path | None = None, changes: tuple[Change, ...] = ()) -> Callable[[], bool]:
         with self.control.lock:
-            is_done = self.control.save(folder)
-            self._post(SaveRequest(self.control.saves_asked(), folder))
+            is_done = self.control.save(folder, changes)
+            self._post(SaveRequest(self.control.saves_asked(), folder, changes))
         return is_done
 
     def force(self) -> None:
@@ -192,7 +201,10 @@ class IsolatedRun:
         launcher = self._launcher = Launcher(job, self._method)
         self._reader.outcomes = {}
         if token := self.control.saves_asked():  # of a process that has died
-            sender.post(SaveRequest(token, None))
+            sender.post(SaveRequest(token, None, self.control.changes))
+        if self.control.wanted == "finish":
+            sender.resumes += 1
+            sender.post(Request.FINISH)
         sender.start(launcher, inputs if isinstance(inputs, Pickled) else None, self._has_left)
         del inputs
         outcome = None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .._control.changes import Change
 from .._control.status import Notice, State, Status
 from .._errors import TrainingError
 from .failures import Failure
@@ -21,6 +22,7 @@ class Request(enum.Enum):
 
     PAUSE = enum.auto()
     STOP = enum.auto()
+    FINISH = enum.auto()
     INTERRUPT = enum.auto()
     RESUME = enum.auto()
     LEAVE = enum.auto()  # the kernel is ending: checkpoint, and send no results
@@ -33,6 +35,7 @@ class SaveRequest:
 
     token: int
     folder: Path | None
+    changes: tuple[Change, ...] = ()
 
 
 @dataclass
@@ -98,10 +101,16 @@ class Paused:
 
 
 @dataclass
+class FinishBegun:
+    """The run is leaving its training loops."""
+
+
+@dataclass
 class SaveDone:
     """The request with this token has been dealt with, and so have the earlier ones."""
 
     token: int
+    changes_outcome: str | TrainingError
 
 
 @dataclass
@@ -149,6 +158,7 @@ ToKernel = (
     | StatusUpdate
     | Outcome
     | Paused
+    | FinishBegun
     | SaveDone
     | EditsTaken
     | Printed

@@ -25,6 +25,7 @@ from .messages import (
     Answer,
     Edits,
     EditsTaken,
+    FinishBegun,
     Outcome,
     Paused,
     Request,
@@ -69,7 +70,7 @@ class Relay:
         self._session: Session
         self._sync: ChildSync
         self._control: Control | None = None
-        self._is_leaving = self._is_abandoned = self._is_cut_off = self._has_changed = False
+        self._is_leaving = self._is_abandoned = self._is_cut_off = self._has_changed = self._is_finishing = False
         self._saves: dict[int, Callable[[], bool]] = {}
         self._resumes = self._transitions = 0
         self._curves: object = None
@@ -141,6 +142,10 @@ class Relay:
                 control.pause()
             case Request.STOP:
                 control.stop()
+            case Request.FINISH:
+                self._resumes += 1
+                self._is_finishing = True
+                control.finish()
             case Request.INTERRUPT:
                 self._session.interrupt()
             case Request.RESUME:
@@ -150,8 +155,8 @@ class Relay:
                 self._is_cut_off = self._is_leaving = True
             case Request.ABANDON:
                 self._is_abandoned = True
-            case SaveRequest(token, folder):
-                self._saves[token] = control.save(folder)
+            case SaveRequest(token, folder, changes):
+                self._saves[token] = control.save(folder, changes)
             case Answer(value):
                 self._output.answers.put(value)
             case Edits():
@@ -172,7 +177,10 @@ class Relay:
             self._send_status(control, control.activity)
         if done:
             self._saves = {token: is_done for token, is_done in self._saves.items() if token not in done}
-            self._link.send(SaveDone(max(done)))
+            self._link.send(SaveDone(max(done), control.changes_outcome))
+        if self._is_finishing and control.wanted != "finish":
+            self._is_finishing = False
+            self._link.send(FinishBegun())
         if control.state is State.paused and self._transitions != control.transitions:
             self._transitions = control.transitions
             if self._session.is_rank_zero and control.wanted != "stop":

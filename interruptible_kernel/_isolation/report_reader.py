@@ -16,6 +16,7 @@ from .link import KernelEnd
 from .messages import (
     Answer,
     EditsTaken,
+    FinishBegun,
     Outcome,
     Paused,
     Printed,
@@ -57,11 +58,14 @@ class ReportReader:
                     self._follow(message)
             case Notice():
                 self._tell(rank, message)
+            case FinishBegun():
+                self._control.note_finishing()
             case Paused(outcome):
                 self._pause(outcome, sender)
             case Outcome():
                 self.outcomes[rank] = message
-            case SaveDone(token):
+            case SaveDone(token, changes_outcome):
+                self._control.changes, self._control.changes_outcome = (), changes_outcome
                 self._control.saved(token)
             case EditsTaken(problem):
                 sender.acknowledgements.put(problem)

@@ -83,7 +83,7 @@ class Retries:
 
     def _obstacle(self, deaths: list[int]) -> str | None:
         control = self._control
-        if control.wanted or control.state is State.paused:
+        if control.wanted in ("pause", "stop") or control.state is State.paused:
             return ""
         if not control.options.retries:
             return "`--retries 2` would have resumed by itself."

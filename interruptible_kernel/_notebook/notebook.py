@@ -136,6 +136,11 @@ class Notebook:
         if self._interrupts is not None:
             self._interrupts.send_to(run._runner)
 
+    def finish(self, run: Run) -> None:
+        self._interference.end()
+        self._presenter(run).move_to_this_cell()
+        run._runner.finish()
+
     def request(self, run: Run, action: Callable[[], None]) -> None:
         """Pause or stop from a cell, and say there what came of it."""
         with self._presenter(run).claimed() as presenter:

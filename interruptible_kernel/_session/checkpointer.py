@@ -24,6 +24,7 @@ from .._source.sites import Site
 from .._state import fingerprint
 from .._state.objects import kinds
 from .._state.objects.kinds import Kind
+from .._steering.tuning import Tuner
 from .._tracing.baseline import Baseline
 from .._tracing.fit_frame import FitFrame
 from .._tracing.frames import Frame, Loop
@@ -44,7 +45,9 @@ class Checkpointer:
         ranks: Ranks,
         ddp: DdpState,
         draws: SetUpDraws,
+        tuner: Tuner,
     ) -> None:
+        self.tuner = tuner
         self.is_fresh = False  # whether the newest checkpoint is of this very moment
         self.holds_graphs = ranks.size > 1  # most runs never do, and their periodic checkpoints need not look
         self._control, self._trace, self._baseline, self._saver = trace.control, trace, baseline, saver
@@ -71,6 +74,7 @@ class Checkpointer:
         """Returns when the file is on disk. The latest draw of `undrawn` has failed, and is to be made again."""
         folder, self._control.move_to = self._control.move_to, None
         with self._saving():
+            self.tuner.take_request()
             if folder and self._ranks.is_rank_zero:
                 self._saver.move(folder, self._control.step)
             snapshot = self._of_position(Earlier(undrawn), repeat_pass=repeat_pass)
@@ -147,6 +151,7 @@ class Checkpointer:
             self._saver.save(snapshot, in_background=False, more=self._loop_end.take_contents(snapshot))
 
     def release(self) -> None:
+        self.tuner.release()
         self._loop_end.discard()
 
     @contextlib.contextmanager

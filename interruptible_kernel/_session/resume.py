@@ -36,6 +36,7 @@ from .._state.graph.report import ResumeReport
 from .._state.object_registry import ObjectRegistry, maker
 from .._state.objects import closures, randomness
 from .._state.walk import variable_of
+from .._steering.tuning import Tuner
 from .._store.attempts import METRICS, size_of
 from .._tracing.baseline import Baseline
 from .._tracing.frames import Frame, Loop
@@ -90,9 +91,9 @@ class Resume:
                 restorer.restore(record.set_up, self._found, is_same_kernel=is_same_kernel)
 
     @contextlib.contextmanager
-    def entering(self, baseline: Baseline, draws: SetUpDraws, history: Sequence[str]) -> Iterator[None]:
+    def entering(self, baseline: Baseline, draws: SetUpDraws, tuner: Tuner, history: Sequence[str]) -> Iterator[None]:
         """Wraps the execution of the cell. If that ends before the run has arrived, its changes are undone."""
-        self._baseline = baseline
+        self._baseline, self._tuner = baseline, tuner
         self._undo.names |= baseline.names | baseline.globals | baseline.assigned_by_functions
         self._undo.keep_all(baseline.objects, changed_in_place([self._cell.tree]))
         try:

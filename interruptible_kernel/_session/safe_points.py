@@ -18,6 +18,7 @@ from .._metrics.collector import MetricCollector
 from .._recovery.restore_points import RestorePoints
 from .._source.sites import Site
 from .._state.objects import kinds
+from .._tracing import finishing
 from .._tracing.baseline import Baseline
 from .._tracing.frames import Frame, Loop, Role
 from .._tracing.live_variables import carried_variables
@@ -72,11 +73,15 @@ class SafePoints:
             self._checkpointer.reserve_memory(frame)
         progress.step_loop = loop
         self._monitor.note_step(step)
+        self._checkpointer.tuner.step_done()
         if step >= self._schedule.due_step:
             self._control.attention = True
 
     def fit_logged(self, values: Mapping[str, object]) -> None:
         self._collector.add(self._control.step, values)
+
+    def fit_epoch_done(self, epochs: Loop) -> None:
+        pass
 
     def fit_ends(self, frame: Frame, loop: Loop) -> None:
         self._status.note_completed(loop)
@@ -126,7 +131,7 @@ class SafePoints:
 
     def _act(self, frame: Frame) -> None:
         control, ranks, wanted = self._control, self._ranks, set()
-        if ranks.any(control.wanted or control.saves_asked()):
+        if ranks.any(control.wanted in ("pause", "stop") or control.saves_asked()):
             self._checkpointer.save_now()
             wanted = set(ranks.gather(control.wanted))
         elif (
@@ -145,6 +150,9 @@ class SafePoints:
             self._schedule.restart(control.step)
         if stops:
             self._unwind()
+        if ranks.any(control.wanted == "finish"):
+            finishing.begin(self._trace)
+            control.note_finishing()
 
     def _unwind(self) -> NoReturn:
         self._status.update()

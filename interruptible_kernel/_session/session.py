@@ -16,6 +16,7 @@ from .._checkpoint.saver import Saver
 from .._checkpoint.setup_draws import SetUpDraws
 from .._control import runs
 from .._control.cell import Cell, Host
+from .._control.changes import Change
 from .._control.control import Control
 from .._control.options import Options
 from .._control.schedule import Schedule
@@ -30,6 +31,7 @@ from .._replay.rebinding import Rebinding
 from .._source.blocks import compiling_again
 from .._source.sites import Scope
 from .._state.object_registry import ObjectRegistry
+from .._steering.tuning import Tuner
 from .._store.attempts import OUTPUT
 from .._threading.cell_thread import CellThread
 from .._tracing.baseline import Baseline, PreviousRun
@@ -110,8 +112,11 @@ class Session:
     def stop(self) -> None:
         self.control.stop()
 
-    def save(self, folder: Path | None = None) -> Callable[[], bool]:
-        return self.control.save(folder)
+    def finish(self) -> None:
+        self.control.finish()
+
+    def save(self, folder: Path | None = None, changes: tuple[Change, ...] = ()) -> Callable[[], bool]:
+        return self.control.save(folder, changes)
 
     def interrupt(self) -> None:
         control = self.control
@@ -224,7 +229,10 @@ class Session:
         draws = self.saver.draws = SetUpDraws(self.registry.namespace, self._host.history, control.options.exclude)
         resume, previous = self._find_the_start(draws)
         baseline = self._baseline = Baseline(trace.frame.scope, self.registry, previous)
-        self._checkpointer = Checkpointer(trace, baseline, self.saver, self.status, self._ranks, self._ddp, draws)
+        tuner = Tuner(trace, baseline, self._ranks)
+        self._checkpointer = Checkpointer(
+            trace, baseline, self.saver, self.status, self._ranks, self._ddp, draws, tuner
+        )
         trace.listener = self._safe_points = SafePoints(
             trace, baseline, self._checkpointer, self.saver, self.status, self._collector, self.monitor, self._ranks
         )
@@ -233,7 +241,7 @@ class Session:
         code = self.registry.cell = self._tracer.compile(self._cell)
         if resume is None:
             self.saver.begin(None, 0)
-        entering = resume.entering(baseline, draws, self._host.history) if resume else contextlib.nullcontext()
+        entering = resume.entering(baseline, draws, tuner, self._host.history) if resume else contextlib.nullcontext()
         with trace.loaders.watching(), contextlib.suppress(Finished), entering:
             self._warn_if_no_loop()
             self._evaluate(code)

@@ -25,6 +25,9 @@ class Listener(Protocol):
 
     def fit_logged(self, values: Mapping[str, object]) -> None: ...
 
+    def fit_epoch_done(self, epochs: Loop) -> None:
+        """As the next epoch is about to begin."""
+
     def fit_ends(self, frame: Frame, loop: Loop) -> None: ...
 
     def pass_done(self, frame: Frame, loop: Loop) -> None: ...

@@ -40,7 +40,7 @@ def test_the_package():
 
 def test_a_run():
     methods = {name: parameters(member)[1:] for name in public(Run) if callable(member := getattr(Run, name))}
-    assert methods == {"pause": [], "resume": [], "save": [], "stop": [], "wait": ["timeout=None"]}
+    assert methods == {**{name: [] for name in ("pause", "resume", "save", "stop", "finish")}, "wait": ["timeout=None"]}
     assert public(Run) - methods.keys() == {"state", "step", "metrics", "error", "checkpoint", "verdict", "reasons"}
     assert list(State) == ["running", "paused", "stopped", "finished", "failed"]
 
@@ -51,10 +51,10 @@ def test_the_flags_and_verbs():
 
     assert described(magics.CELL_FLAGS) == (
         "--background --dir= --every= --exclude= --from= --isolate --keep= --nproc= --resume --retries= "
-        "--skip-frozen --stall= --track="
+        "--set= --skip-frozen --stall= --track="
     )
     assert {verb: described(flags) for verb, flags in magics._VERB_FLAGS.items()} == {
-        **dict.fromkeys(["status", "pause", "wait", "doctor"], ""),
+        **dict.fromkeys(["status", "pause", "wait", "doctor", "finish", "set"], ""),
         **dict.fromkeys(["list", "save", "load", "clean"], "--dir="),
         "resume": "--background",
         "stop": "--force",

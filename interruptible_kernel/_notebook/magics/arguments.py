@@ -60,6 +60,13 @@ def parse(tokens: list[str], command: str, known: Mapping[str, str]) -> Argument
     return Arguments(words, flags)
 
 
+def name_and_settings(line: str) -> tuple[str, str]:
+    """Of `%train set [NAME] lr=1e-4`. Settings may have spaces in and between them."""
+    words = split(re.sub(r"\s*([=,])\s*", r"\1", line))
+    name = words.pop(0) if words[1:] and "=" not in words[0] else ""
+    return name, ",".join(words)
+
+
 def suggestion(given: str, known: Collection[str], otherwise: str) -> str:
     close = difflib.get_close_matches(given.lower(), known, 1, 0.7)
     return f"Did you mean `{close[0]}`?" if close else f"{otherwise} {_text.names(known, 20) or 'none'}."

@@ -13,6 +13,7 @@ from ... import _text
 from ..._control import options as run_options
 from ..._control import runs
 from ..._control.advice import resume_line
+from ..._control.changes import parse_changes
 from ..._control.options import Options
 from ..._control.status import State
 from ..._errors import BadInput
@@ -25,6 +26,7 @@ CELL_FLAGS = {
     "--background": "",
     "--resume": "",
     "--from": "PATH",
+    "--set": "lr=1e-4,weight_decay=0",
     "--every": "5m",
     "--keep": "3",
     "--dir": "PATH",
@@ -43,6 +45,8 @@ _VERB_FLAGS: dict[str, dict[str, str]] = {
     "pause": {},
     "resume": {"--background": ""},
     "stop": {"--force": ""},
+    "finish": {},
+    "set": {},
     "save": {"--dir": "PATH"},
     "wait": {},
     "load": {"--dir": "PATH"},
@@ -120,6 +124,9 @@ class TrainMagics(Magics):
             self._doctor(line.strip().removeprefix("doctor").strip())
             return None
         verb, *rest = arguments.split(line) or ["status"]
+        if verb == "set":
+            self._set(line.strip().removeprefix("set"))
+            return None
         if verb not in _VERB_FLAGS:
             advice = arguments.suggestion(verb, _VERB_FLAGS, "The verbs are")
             if verb.partition("=")[0] in CELL_FLAGS:
@@ -144,6 +151,8 @@ class TrainMagics(Magics):
             raise BadInput(f"There is no {shown}. `{listing}` shows the checkpoints on disk.")
         isolate = "--isolate" in flags or self.isolate
         ranks = run_options.parse_count("--nproc", flags["--nproc"], 1, most=1024) if "--nproc" in flags else 0
+        if "--set" in flags and not (source or "--resume" in flags):
+            raise BadInput("`--set` needs `--resume` or `--from`. For a new run, change the setting in your code.")
         if "--retries" in flags and not (isolate or ranks):
             raise BadInput("`--retries` needs `--isolate` or `--nproc`: a crash in a thread takes the kernel with it.")
         return dataclasses.replace(
@@ -159,6 +168,7 @@ class TrainMagics(Magics):
             start_method=self.start_method,
             resume="--resume" in flags,
             source=source,
+            changes=parse_changes(flags["--set"]) if "--set" in flags else (),
             skips_frozen="--skip-frozen" in flags,
             every=run_options.parse_every(every) if every else Options.every,
             stall=run_options.parse_stall(stall) if (stall := flags.get("--stall", self.stall)) else None,
@@ -216,6 +226,22 @@ class TrainMagics(Magics):
             print("Dropped the failed run's traceback, and the tensors that it kept.")
         elif run := self._live_run(given, "stop"):
             self._notebook.request(run, (lambda: self._notebook.force(run)) if "--force" in given.flags else run.stop)
+
+    def _finish(self, given: Arguments) -> object:
+        if (run := self._live_run(given, "finish")) is None:
+            return None
+        with self._notebook.taking_interrupts():
+            self._notebook.finish(run)
+            return self._notebook.wait(run, is_by_verb=True)
+
+    def _set(self, line: str) -> None:
+        name, settings = arguments.name_and_settings(line)
+        changes = parse_changes(settings)
+        run = self._run(Arguments([name] * bool(name), {}))
+        if not run.state._is_live:
+            line = f"{resume_line(run._control.options)} --set {','.join(map(str, changes))}"
+            raise BadInput(f"`{run._control.options.name}` has {run.state}. To go on with that setting: `{line}`.")
+        print(run._set(changes))
 
     def _save(self, given: Arguments) -> None:
         folder = run_options.parse_path(given.flags["--dir"]) if "--dir" in given.flags else None

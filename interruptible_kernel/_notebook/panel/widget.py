@@ -22,6 +22,9 @@ class Panel:
         self._buttons = {
             "Pause": self._button("Pause", "pause", "Finish the step, checkpoint and hold", runner.pause),
             "Resume": self._button("Resume", "play", "Go on training", runner.resume),
+            "Finish": self._button(
+                "Finish", "check", "End the training here, and run the rest of the cell", runner.finish
+            ),
             "Stop": self._button("Stop", "stop", "Finish the step, checkpoint and end the cell", runner.stop),
             "Save": self._button("Save", "save", "Write a checkpoint now", runner.save),
             "Background": self._button("Background", "share", "Free the notebook; training goes on", go_to_background),
@@ -53,6 +56,7 @@ class Panel:
         enabled = {
             "Pause": is_running and not status.wanted,
             "Resume": is_open and (not is_running or status.wanted == "pause"),
+            "Finish": is_open and status.wanted != "finish",
             "Stop": is_open,
             "Save": is_open and status.activity != "saving",
             "Background": is_open and is_waiting,
