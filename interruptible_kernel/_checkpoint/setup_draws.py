@@ -148,11 +148,13 @@ class _UsersCode:
     def __init__(self, namespace: dict[str, object]) -> None:
         self._codes: dict[str, list[types.CodeType]] = {}
         self.names_in = functools.cache(self._names_in)
-        named = list(namespace.items())
+        named = list(namespace.copy().items())
         modules = {
             one.__name__: one for _, one in named if type(one) is types.ModuleType and one.__name__ != "__main__"
         }
-        named += [pair for name, module in modules.items() if is_user_module(name) for pair in vars(module).items()]
+        named += [
+            pair for name, module in modules.items() if is_user_module(name) for pair in vars(module).copy().items()
+        ]
         for name, member in named:
             for function in user_code.functions_of(member) if kinds.kind_of(member) is Kind.CODE else ():
                 is_method = isinstance(member, type) and function.__name__ != "__init__"

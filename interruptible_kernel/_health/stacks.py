@@ -40,7 +40,7 @@ def cell_sources() -> dict[str, list[str]]:
     """The lines of the user's code that is in no file."""
     return {
         name: entry[2]
-        for name, entry in list(linecache.cache.items())
+        for name, entry in linecache.cache.copy().items()  # listing the items may start a finalizer that adds one
         if is_user_file(name) and len(entry) == 4 and not os.path.isfile(name)
     }
 

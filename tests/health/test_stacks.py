@@ -1,6 +1,7 @@
 """Reading the training thread's stack from another thread must never harm the process."""
 
 import gc
+import linecache
 import subprocess
 import sys
 import threading
@@ -8,14 +9,14 @@ import threading
 import pytest
 from kernel import PATIENCE, started
 
-from interruptible_kernel._health.stacks import stack_of
+from interruptible_kernel._health.stacks import cell_sources, stack_of
 
 pytestmark = pytest.mark.oldest
 
 # Every few allocations start a collection that lets other threads run, as freeing a tensor does.
 RACE = """
 import gc, threading, time
-from interruptible_kernel._health.stacks import stack_of
+from interruptible_kernel._health.stacks import cell_sources, stack_of
 
 def narrow(depth):
     time.sleep(0)
@@ -57,3 +58,19 @@ def test_a_stack_is_outermost_first_and_a_collector_that_was_off_stays_off():
         gc.enable()
     assert stack[-3].line.startswith("stack, is_enabled = stack_of(")
     assert (is_enabled, stack_of(threading.Thread())) == (False, [])
+
+
+def test_a_finalizer_that_reads_source_does_not_break_the_reading_of_cells(monkeypatch):
+    """As the warning for an unclosed file does, at whichever allocation the garbage collector starts."""
+    cells = {f"<cell-{n}>": (1, None, ["x"], "") for n in range(5000)}
+    monkeypatch.setattr(linecache, "cache", dict(cells))
+
+    class Leak:
+        def __del__(self):
+            linecache.getline(__file__, 1)
+
+    gc.collect()
+    leak = Leak()
+    leak.cycle = leak
+    del leak
+    assert cell_sources().keys() == cells.keys()

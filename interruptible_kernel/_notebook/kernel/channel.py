@@ -97,7 +97,7 @@ class Channel:
         return comm.comm_id in self.comm_ids or comm.target_name == _WIDGET_CONTROL or only_reads
 
     def _comm_info(self, request: dict[str, Any]) -> dict[str, object]:
-        wanted, comms = request.get("target_name"), list(self._kernel.comm_manager.comms.items())
+        wanted, comms = request.get("target_name"), self._kernel.comm_manager.comms.copy().items()
         return {
             "status": "ok",
             "comms": {i: {"target_name": c.target_name} for i, c in comms if wanted in (None, c.target_name)},

@@ -68,12 +68,12 @@ class Fixes:
 
 
 def _users_modules() -> dict[str, ModuleType]:
-    modules = ((name, one) for name, one in list(sys.modules.items()) if type(one) is ModuleType and one.__spec__)
+    modules = ((name, one) for name, one in sys.modules.copy().items() if type(one) is ModuleType and one.__spec__)
     return {name: module for name, module in modules if name != "__main__" and is_user_module(name)}
 
 
 def _definitions(namespace: Mapping[str, object], module: str) -> dict[str, object]:
-    found = ((name, one) for name, one in list(namespace.items()) if issubclass(type(one), type | FunctionType))
+    found = ((name, one) for name, one in dict(namespace).items() if issubclass(type(one), type | FunctionType))
     return {name: one for name, one in found if one.__module__ == module and getattr(one, "__name__", "") == name}
 
 
