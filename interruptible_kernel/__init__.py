@@ -7,7 +7,14 @@ import typing as _typing
 from ._control.runs import get, log
 from ._errors import TrainingError
 
-__all__ = ["TrainingError", "get", "load", "log"]
+__all__ = ["TrainingError", "attempts", "get", "load", "log"]
+
+
+def attempts(name: str | None = None) -> list[dict[str, _typing.Any]]:
+    """A dict for each attempt on disk, with its settings and its last and best figures. It suits a DataFrame."""
+    from ._attempts import overview
+
+    return overview.as_data(name)
 
 
 def load(path: str | _os.PathLike[str]) -> dict[str, _typing.Any]:

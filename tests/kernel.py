@@ -175,10 +175,15 @@ class Kernel:
         """So that a short run cannot finish before the test has disturbed it."""
         (self.folder / "slow").touch()
 
-    def send(self, code, **options):
+    def send(self, code, cell_id=None, **options):
         if "resume" in code:
             (self.folder / "slow").unlink(missing_ok=True)
-        return Request(self, self.client.execute(code, **options))
+        if cell_id is None:
+            return Request(self, self.client.execute(code, **options))
+        content = {"code": code, "silent": False, "store_history": True, "allow_stdin": True}
+        message = self.client.session.msg("execute_request", content, metadata={"cellId": cell_id})
+        self.client.shell_channel.send(message)
+        return Request(self, message["header"]["msg_id"])
 
     def run(self, code, **options):
         request = self.send(code, **options).wait()
@@ -190,8 +195,8 @@ class Kernel:
         self.must("pass")
         return self.send(code, **options)
 
-    def must(self, code):
-        request = self.run(code)
+    def must(self, code, **options):
+        request = self.run(code, **options)
         assert request.status == "ok", request.text
         return request.text
 
@@ -213,14 +218,19 @@ class Kernel:
         self.until(lambda: self.ticks >= target, "more steps")
 
     @contextlib.contextmanager
-    def step_held_open(self):
+    def gate_closed(self):
         (self.folder / "held").unlink(missing_ok=True)
         (self.folder / "gate").touch()
         try:
-            self.until((self.folder / "held").exists, "a step to reach the gate")
             yield
         finally:
             (self.folder / "gate").unlink()
+
+    @contextlib.contextmanager
+    def step_held_open(self):
+        with self.gate_closed():
+            self.until((self.folder / "held").exists, "a step to reach the gate")
+            yield
 
     def until(self, condition, what="the condition"):
         return wait_until(condition, what, self.receive)
@@ -242,9 +252,12 @@ class Kernel:
             self.replies[reply["parent_header"]["msg_id"]] = reply["content"]
 
     def button(self, name):
-        return [(key, state) for key, state in self.widgets.items() if state.get("description") == name][-1]
+        return [(key, state) for key, state in self.widgets.items() if state.get("description", "").startswith(name)][
+            -1
+        ]
 
     def click(self, name):
+        self.until(lambda: any(one.get("description", "").startswith(name) for one in self.widgets.values()), name)
         self.until(lambda: not self.button(name)[1]["disabled"], f"{name} to be enabled")
         content = {"comm_id": self.button(name)[0], "data": {"method": "custom", "content": {"event": "click"}}}
         self.client.shell_channel.send(self.client.session.msg("comm_msg", content))
@@ -263,7 +276,7 @@ class Kernel:
         self.must("%reset -f\n__spec__ = None")
         self.must(
             "from interruptible_kernel._control import runs as _r; _r._runs.clear(); "
-            "get_ipython().config.pop('TrainMagics', None)"
+            "get_ipython().config.pop('TrainMagics', None); del get_ipython().history_manager.input_hist_raw[1:]"
         )
         for cell in (f"import os; os.chdir({str(folder)!r})", PRELUDE, TICK, SETUP, "%load_ext interruptible_kernel"):
             self.must(cell)

@@ -81,7 +81,7 @@ class Lab:
         return self["digest"](self[expression])
 
     def start(self, text, **options):
-        options = Options(**{"name": "job", "folder": self.folder / "train_runs", **options})
+        options = Options(**{"name": "job", "folder": self.folder / "train_runs", "finds_best": False, **options})
         earlier = self.session and self.session.control.previous_run
         cell = Cell(ast.parse(text), self._register(text))
         self.session = Session(cell, options, _Host(self.namespace, list(self.history)), adapting, earlier)

@@ -47,7 +47,7 @@ class Commit:
         self._ranks, self._attempt, self._contents = ranks, attempt, more
         self._sharded: dict[str, torch.Tensor] = {}
         self._sharded_objects: dict[str, Any] = {}
-        self._is_finished = False
+        self._is_finished, self._scores = False, dict[str, float]()
 
     def run(self, copied: Callable[[], Snapshot]) -> Path:
         ranks = self._ranks
@@ -56,7 +56,9 @@ class Commit:
             self._contents.pop(LOOP_END, None)
         if ranks.size == 1 and not self._sharded:
             return self._add(offers)
-        folder = ranks.together(lambda: self._attempt and self._attempt.new_side_folder(self._contents["step"]))[0]
+        folder = ranks.together(
+            lambda: self._attempt and self._attempt.new_side_folder(self._contents["step"], self._scores)
+        )[0]
         assert folder
         unmoved = set.intersection(*(offer.unmoved for offer in offers))
         pieces = [[piece for piece in offer.pieces if piece.name not in unmoved] for offer in offers]
@@ -85,12 +87,13 @@ class Commit:
             lambda path: file.write(path, self._contents),
             finite=all(offer.is_finite for offer in offers),
             finished=self._is_finished,
+            scores=self._scores,
             side_folder=side_folder,
         )
 
     def _offer(self, snapshot: Snapshot) -> _Offer:
         contents = self._contents = snapshot.contents() | self._contents
-        self._is_finished = snapshot.record.finished
+        self._is_finished, self._scores = snapshot.record.finished, snapshot.scores
         pieces = self._take_shards(contents, "")
         if LOOP_END in contents:
             pieces += self._take_shards(contents[LOOP_END], f"{LOOP_END}.")

@@ -7,7 +7,6 @@ copy. Where memory is too short for a copy, and for a pause or a stop, the train
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import os
 import shutil
 import threading
@@ -15,17 +14,24 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import msgspec
+
 from .. import _log, _text
+from .._attempts import figures, selection
+from .._attempts.retention import Retention
+from .._attempts.selection import Found
 from .._control.control import Control
+from .._control.goal import Goal
 from .._control.options import DEFAULT_FOLDER, Options
 from .._control.schedule import Schedule
-from .._control.status import Written
+from .._control.status import Curve, State, Written
 from .._distributed.ranks import Ranks
 from .._errors import CheckpointError
 from .._health import resources
 from .._metrics.history import MetricHistory
 from .._store.attempts import METRICS, Attempt, RunFolder, size_of
 from .._store.file import Contents
+from .._store.manifest import Branch
 from .._store.staging import Staging
 from .commit import Commit
 from .half_step import HalfStep
@@ -41,15 +47,18 @@ class Saver:
     """The training thread calls it. While its own thread writes, that thread alone touches the attempt."""
 
     def __init__(self, control: Control, metrics: MetricHistory, schedule: Schedule, cell: str, ranks: Ranks) -> None:
-        self.cell = hashlib.sha256(cell.encode()).hexdigest()[:16]
+        self.cell = cell
         self.folder = acquire(control.options) if ranks.is_rank_zero else RunFolder(control.options.run_folder)
         self.attempt: Attempt | None = None
         self.staging = Staging()
         self.draws: SetUpDraws | None = None
-        self.schedule = schedule
+        self.schedule, self.retention = schedule, Retention()
+        self.settings: dict[str, object] = {}
+        self.on_written: Callable[[], None] | None = None
+        self.on_abandoned: Callable[[tuple[Curve, ...]], None] = lambda curves: None
         self._control, self._metrics, self._ranks = control, metrics, ranks
         self._writer: threading.Thread | None = None
-        self._has_waited = self._has_complained = self._has_retired = False
+        self._has_waited = self._has_complained = False
         self._notices = CheckpointNotices(control, is_rank_zero=ranks.is_rank_zero)
 
     def begin(self, attempt: Attempt | None, step: int, earlier_metrics: Path | None = None) -> None:
@@ -58,11 +67,18 @@ class Saver:
         if not self._ranks.is_rank_zero:
             self._metrics.keep_no_rows()
             return
-        notebook = options.notebook_file and os.path.relpath(options.notebook_file, options.folder)
-        if attempt:
-            self.attempt = self.folder.take_over(attempt, self.cell, notebook)
-        else:
-            self.attempt = self.folder.start_attempt(self.cell, notebook)
+        attempt = attempt or self._new_attempt(step, earlier_metrics and earlier_metrics.parent)
+        about, facts = attempt.about, options.facts
+        about.notebook = options.notebook_file and os.path.relpath(options.notebook_file, options.folder)
+        about.facts = msgspec.structs.replace(facts, ids=tuple(dict.fromkeys(about.facts.ids + facts.ids)))
+        about.cell, about.state, about.step, about.settings = self.cell, "", step, about.settings or self.settings
+        if about.diverged_at and step < about.diverged_at - 1:
+            about.diverged_at = None
+        self.folder.take_over(attempt)
+        self.attempt, attempts = attempt, self.folder.attempts()
+        self._control.best = selection.best_of(attempts, attempt)
+        if about.branch and (parent := selection.parent_of(attempts, attempt)):
+            self.on_abandoned(figures.of(parent, after=about.branch.step).curves())
         self._metrics.write_to(self.attempt.folder / METRICS, earlier_metrics)
         try:
             if self.draws:
@@ -73,6 +89,28 @@ class Saver:
                 "needs the set-up to have a seed.",
                 is_warning=True,
             )
+
+    def record_settings(self, settings: dict[str, object]) -> None:
+        self.settings = settings
+        if self.attempt and self.attempt.about.settings != settings:
+            self.wait()
+            self.attempt.about.settings = settings
+            with _log.ignoring(OSError, "recording an attempt's settings, which its next checkpoint does too"):
+                self.attempt.save_manifest()
+
+    def set_goal(self, goal: Goal | None, *, is_given: bool) -> None:
+        """It is recorded with the next checkpoint."""
+        if self.attempt and (self.attempt.about.goal, self.attempt.about.is_goal_given) != (str(goal or ""), is_given):
+            self.wait()
+            self.attempt.about.goal, self.attempt.about.is_goal_given = str(goal or ""), is_given
+            self._control.best = None
+
+    def last_good(self, bad_step: int) -> Found | None:
+        """Any thread may ask. The answer is kept on disk."""
+        found = selection.last_good(self.folder.attempts(), self.attempt, bad_step) if self.attempt else None
+        if found:
+            found.attempt.pin(found.entry)
+        return found
 
     def is_free(self) -> bool:
         if self._writer and not self._has_waited:
@@ -149,13 +187,27 @@ class Saver:
             for path in earlier.set_up_files() if earlier else ():
                 shutil.copy(path, self.attempt.folder if self.attempt else folder)
 
-    def close(self) -> None:
+    def close(self, state: State, elapsed: float) -> None:
         self.wait()
-        if self.attempt and not self.attempt.entries:
-            self._metrics.detach_file()
-            self.attempt.delete()
+        if attempt := self.attempt:
+            attempt.about.state, attempt.about.step, attempt.about.elapsed = state.value, self._control.step, elapsed
+            with _log.ignoring(OSError, "recording how an attempt has ended"):
+                attempt.save_manifest()
         self.folder.release()
         self.staging.release()
+
+    def _new_attempt(self, step: int, source: Path | None) -> Attempt:
+        attempts = self.folder.attempts()
+        for earlier in attempts[-1:]:
+            # It stood only for a start that came to nothing, so that `--resume` would not pass it over.
+            is_empty = not (earlier.entries or earlier.about.branch or earlier.about.step or figures.of(earlier).series)
+            earlier.delete() if is_empty and earlier.about.cell else None
+        attempt = self.folder.new_attempt()
+        if parent := next((one for one in attempts if source and one.folder.resolve() == source.resolve()), None):
+            attempt.about = msgspec.structs.replace(
+                parent.about, started=time.time(), checkpoints=[], branch=Branch(parent.number, step)
+            )
+        return attempt
 
     def _set_up(self) -> Contents:
         return {"set_up": self.draws.embedded} if self.draws and self.draws.embedded and self.attempt else {}
@@ -167,11 +219,17 @@ class Saver:
             return
         try:
             self.folder.hold()
+            if attempt:
+                attempt.about.elapsed = snapshot.record.elapsed
             path = Commit(self._ranks, attempt, more).run(lambda: dataclasses.replace(snapshot, **tensors()))
             control.checkpoint = Written(path, snapshot.step, size_of(path) if attempt else 0, time.time())
             control.save_error, control.obstacle = None, next(iter(snapshot.record.obstacles), "")
             self._metrics.mend()
             self._metrics.mark_saved(snapshot.step)
+            if attempt and snapshot.scores:
+                control.best = selection.best_of(self.folder.attempts(), attempt)
+            if attempt and self.on_written:
+                self.on_written()
         except Exception as error:
             folder = attempt.folder if attempt else self.folder.path
             control.save_error = CheckpointError(
@@ -195,10 +253,8 @@ class Saver:
     def _tidy(self) -> None:
         if self.attempt and not self._control.save_error:
             with _log.ignoring(OSError, "deleting older checkpoints"):
-                self.attempt.prune(self._control.options.keep)
-                if not self._has_retired:
-                    self._has_retired = True
-                    self.folder.retire_before(self.attempt, self._control.options.source)
+                if text := self.retention.apply(self.folder, self.attempt, self._control.options):
+                    self._control.tell(text)
 
 
 def acquire(options: Options) -> RunFolder:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .. import _log, _text
+from .._attempts import selection
+from .._attempts.selection import Found
 from .._control.options import UNNAMED_NOTEBOOK, Options
 from .._errors import CheckpointError, DamagedCheckpoint
 from .._store.attempts import Attempt, RunFolder
@@ -16,29 +18,40 @@ _START_AFRESH = "To start afresh, run the cell without `--resume`."
 
 
 def newest_sound(
-    attempts: list[Attempt], warn: Callable[[str], None], if_all_damaged: str = _START_AFRESH
-) -> tuple[Checkpoint, Attempt] | None:
-    oldest_first = [(attempt, entry) for attempt in attempts for entry in attempt.checkpoints]
-    while oldest_first:
-        attempt, entry = oldest_first.pop()
+    checkpoints: list[Found], warn: Callable[[str], None], if_all_damaged: str = _START_AFRESH
+) -> tuple[Checkpoint, Attempt]:
+    """`checkpoints` has the oldest first."""
+    for place, found in reversed(list(enumerate(checkpoints))):
         try:
-            return Checkpoint.read(attempt.folder / entry.file), attempt
+            return Checkpoint.read(found.path), found.attempt
         except DamagedCheckpoint as error:
-            warn(f"{error}{' Trying the checkpoint before it.' * bool(oldest_first)}")
-            attempt.mark_damaged(entry)
-            if not oldest_first:
-                raise CheckpointError(f"Every checkpoint of this run is damaged. {if_all_damaged}") from None
-    return None
+            warn(f"{error}{' Trying the checkpoint before it.' * bool(place)}")
+            found.attempt.mark_damaged(found.entry)
+    raise CheckpointError(f"Every checkpoint of this attempt is damaged. {if_all_damaged}")
 
 
 def at_path(path: Path, warn: Callable[[str], None]) -> Checkpoint:
     """A checkpoint file, or the newest one in an attempt's or a run's folder."""
     if not path.is_dir():
         return Checkpoint.read(path)
-    found = newest_sound(RunFolder(path).attempts() or [Attempt.read(path)], warn, WHERE_TO_LOOK)
-    if found is None:
+    attempts = RunFolder(path).attempts() or [Attempt.read(path)]
+    found = [Found(attempt, entry) for attempt in attempts for entry in attempt.checkpoints]
+    if not found:
         raise CheckpointError(f"There is no checkpoint in {_text.path(path)}. {WHERE_TO_LOOK}")
-    return found[0]
+    if len(attempts) > 1:
+        latest = selection.latest(attempts)
+        found.sort(key=lambda one: one.attempt is latest)
+    return newest_sound(found, warn, WHERE_TO_LOOK)[0]
+
+
+def is_sound(path: Path) -> bool:
+    try:
+        Checkpoint.read(path)
+    except DamagedCheckpoint:
+        return False
+    except CheckpointError:  # such as a newer format
+        _log.ignored("verifying a checkpoint")
+    return True
 
 
 def of_other_notebooks(options: Options, cell: str) -> tuple[list[Attempt], Attempt | None]:
@@ -53,7 +66,7 @@ def of_other_notebooks(options: Options, cell: str) -> tuple[list[Attempt], Atte
     for attempts in runs:
         latest = attempts[-1]
         # A copy of a notebook is a new experiment. Only one that is gone has been renamed.
-        still_exists = latest.notebook and (options.folder / latest.notebook).exists()
-        if latest.cell == cell and (not still_exists or options.notebook == UNNAMED_NOTEBOOK):
+        still_exists = latest.about.notebook and (options.folder / latest.about.notebook).exists()
+        if latest.about.cell == cell and (not still_exists or options.notebook == UNNAMED_NOTEBOOK):
             return attempts, None
     return [], runs[0][-1] if runs else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -37,6 +37,7 @@ class Snapshot:
     shards: dict[str, Shard]
     unproven: list[TrackedObject]  # large inputs, which have yet to be proved unchanged
     gaps: list[str]  # in `objects`
+    scores: dict[str, float] = field(default_factory=dict)  # figures that were measured on these weights
 
     def copied_parts(self) -> Contents:
         return {"objects": self.objects, "tensors": self.tensors, "weights": self.weights}

@@ -34,6 +34,24 @@ def after_a_fix(options: Options) -> str:
     return f"After a fix, continue with `%train resume`, or with `{resume_line(options)}` if you edit this cell."
 
 
+def way_back(options: Options, good_step: int | None, lower_rate: float) -> str:
+    """For a run that has diverged."""
+    if good_step is None:
+        return (
+            "No checkpoint is from before that. To try again, make the model and optimizer afresh, with a lower rate; "
+            "`--every 1epoch` leaves more places to go back to."
+        )
+    setting = f" --set lr={lower_rate:.2g}" * (lower_rate > 0)
+    name = "" if options.name == Options.name else f" {_text.argument(options.name)}"
+    command = f"`%train rewind{name} {good_step}{setting}`"
+    if options.command:
+        command = f"add `--from {good_step}{setting}` to the `%%train` line"
+    return (
+        f"The last good checkpoint is of step {good_step:,}. To go back{' with a lower rate' * bool(setting)}: "
+        f"{command}."
+    )
+
+
 def restart_line(options: Options) -> str:
     """For a run that has no checkpoint. Its objects are as it left them, unless it ran in another process."""
     if options.command or options.is_isolated:

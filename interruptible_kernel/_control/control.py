@@ -19,7 +19,7 @@ from .. import _log
 from .._errors import BadInput, TrainingError
 from .changes import Change
 from .options import Options
-from .status import Notice, State, Status, Written
+from .status import Best, Divergence, Notice, State, Status, Written
 
 OVERDUE_AFTER = 8.0  # seconds
 
@@ -66,6 +66,11 @@ class Control:
         self.activity = "starting"
         self.summary = ""  # what happened at the latest transition, and what to type next
         self.checkpoint: Written | None = None
+        self.best: Best | None = None
+        self.best_note = ""
+        self.divergence: Divergence | None = None
+        self.continuable: Written | None = None
+        self.is_out_of_time = False
         self.obstacle = ""  # why the newest checkpoint cannot be resumed
         self.half_step: Unsaved | None = None
         self.save_error: TrainingError | None = None
@@ -124,6 +129,10 @@ class Control:
             step=self.step,
             activity=activity if self.state is State.running or (activity == "saving" and self.state._is_live) else "",
             checkpoint=self.checkpoint,
+            best=self.best,
+            best_note=self.best_note,
+            divergence=self.divergence,
+            continuable=self.continuable,
             warnings=(*self.warnings, *self.latest.warnings),
             wanted=self.wanted,
             reasons=self.reasons,
@@ -132,6 +141,12 @@ class Control:
             if self.state is State.failed and not isinstance(self.error, TrainingError)
             else "",
         )
+
+    @property
+    def needs_a_decision(self) -> bool:
+        """Whether it has paused by itself, so that a waiting cell has to make way for the user's."""
+        is_nan = self.options.pauses_on_nan and self.divergence is not None and not self.divergence.is_finite
+        return self.state is State.paused and (is_nan or self.save_error is not None)
 
     def is_overdue(self) -> bool:
         is_pending = bool(self.wanted) and self.state is State.running and self.activity != "saving"

@@ -7,18 +7,23 @@ import math
 import os
 import re
 import stat
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from .. import _text
 from .._errors import BadInput
+from .._store.manifest import CellFacts
 from .changes import Change
+from .goal import Goal
 
 DEFAULT_FOLDER = "train_runs"
 UNNAMED_NOTEBOOK = "notebook"
+KEEP_ALL = 10**12
 
 _DURATION = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+) *(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?)", re.I | re.A)
 _STEPS = re.compile(r"(\d[\d_]{0,17}) *(steps?)?", re.I | re.A)
+_EPOCHS = re.compile(r"(\d{0,9}) *epochs?", re.I | re.A)
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+) *([kmgt])i?b?", re.I | re.A)
 _NAME = re.compile(r"\w[\w.+=-]*( [\w.+=-]+)*")
 _RESERVED = re.compile(r"(checkpoints|con|prn|aux|nul|com\d|lpt\d)|.*\.", re.I)
 _LONGEST_PART, _LONGEST_PATH = 255, 3500  # bytes; a checkpoint's own path has to fit under the system's 4,096
@@ -31,6 +36,7 @@ class Every:
     steps: int | None = None
     seconds: float | None = 60.0
     stretches: bool = True  # the interval grows to keep the cost under 1%
+    epochs: int | None = None
 
 
 @dataclass(frozen=True)
@@ -43,9 +49,16 @@ class Options:
     notebook_file: str = ""
     resume: bool = False
     source: Path | None = None
+    which: str = ""  # `--from best` and the like, until it has been turned into `source`
     changes: tuple[Change, ...] = ()  # by --set
     every: Every = Every()
-    keep: int = 2
+    keep: int | None = None  # None thins the older ones out
+    disk_budget: int | None = None  # bytes; None depends on the free space
+    best: Goal | None = None
+    finds_best: bool = True  # without a goal, it takes the first validation figure
+    duration: float | None = None  # by --for
+    pauses_on_nan: bool = False
+    facts: CellFacts = field(default_factory=CellFacts)
     track: tuple[str, ...] = ()
     exclude: frozenset[str] = frozenset()
     skips_frozen: bool = False
@@ -83,7 +96,37 @@ def parse_every(text: str) -> Every:
         return Every(steps, None, stretches=False)
     if seconds := _seconds(text):
         return Every(None, seconds, stretches=False)
-    raise BadInput(f"`--every` cannot be {_shown(text)}. Give steps (`200`), a time (`90s`, `5m`, `1.5h`) or `off`.")
+    if (match := _EPOCHS.fullmatch(text)) and (epochs := int(match[1] or 1)):
+        return Every(None, None, stretches=False, epochs=epochs)
+    raise BadInput(
+        f"`--every` cannot be {_shown(text)}. Give steps (`200`), epochs (`1epoch`), a time (`90s`, `5m`, `1.5h`) or "
+        "`off`."
+    )
+
+
+def parse_keep(text: str) -> int:
+    if text.lower() == "all":
+        return KEEP_ALL
+    try:
+        return parse_count("--keep", text, 1)
+    except BadInput as error:
+        raise BadInput(f"{error} `--keep all` keeps them all.") from None
+
+
+def parse_duration(text: str) -> float:
+    if seconds := _seconds(text.strip()):
+        return seconds
+    raise BadInput(f"`--for` cannot be {_shown(text)}. Give a time, such as `90s`, `20m` or `1.5h`.")
+
+
+def parse_budget(text: str) -> int:
+    if text.strip().lower() == "off":
+        return 2**62
+    if (match := _SIZE.fullmatch(text.strip())) and float(match[1]):
+        return math.ceil(float(match[1]) * {"k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}[match[2].lower()])
+    raise BadInput(
+        f"`TrainMagics.disk_budget` cannot be {_shown(text)}. Give a size, such as `500MB` or `20GB`, or `off`."
+    )
 
 
 def parse_stall(text: str) -> float:

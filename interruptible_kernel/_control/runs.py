@@ -22,6 +22,12 @@ class MetricSink(Protocol):
     def log(self, values: Mapping[str, object]) -> None: ...
 
 
+class Restart(Protocol):
+    """Runs a run's cell again, from its own checkpoint or from another."""
+
+    def __call__(self, source: Path | None = None, changes: tuple[Change, ...] = ()) -> None: ...
+
+
 class _Current(threading.local):
     """Set in a training thread only."""
 
@@ -35,7 +41,7 @@ _runs: dict[str, Run] = {}
 class Run:
     """A run of `%%train`. Get one with `interruptible_kernel.get()`."""
 
-    def __init__(self, runner: Runner, restart: Callable[[], None] | None) -> None:
+    def __init__(self, runner: Runner, restart: Restart | None) -> None:
         self._runner, self._restart = runner, restart
 
     @property
@@ -68,6 +74,11 @@ class Run:
     def checkpoint(self) -> Path | None:
         """The newest checkpoint that is safely on disk."""
         return self._control.checkpoint.path if self._control.checkpoint else None
+
+    @property
+    def best(self) -> Path | None:
+        """The checkpoint of the weights that had the best figure."""
+        return self._control.best.path if self._control.best else None
 
     @property
     def verdict(self) -> str | None:
@@ -151,7 +162,7 @@ def overdue(runner: Runner) -> str:
     )
 
 
-def add(runner: Runner, restart: Callable[[], None] | None, *, continues: bool) -> Run:
+def add(runner: Runner, restart: Restart | None, *, continues: bool) -> Run:
     """A run that is resumed in this kernel keeps its handle."""
     name = runner.control.options.name
     earlier = _runs.pop(name, None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 
-from .options import Options
+from .options import Every, Options
 
 
 class Schedule:
@@ -25,6 +25,10 @@ class Schedule:
         if every.seconds and self._keeps_time:
             interval = max(every.seconds, 100 * (stall + self.background_cost) if every.stretches else 0)
         self.due_time = time.monotonic() + interval
+
+    def fall_back_on_time(self, step: int) -> None:
+        self._every = Every()
+        self.restart(step)
 
     def is_due(self, step: int) -> bool:
         return self.is_owed or step >= self.due_step or time.monotonic() >= self.due_time

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .. import _text
+from .goal import Goal
 
 if TYPE_CHECKING:
     from .._health.resources import Resources
@@ -54,6 +55,29 @@ class Written:
 
 
 @dataclass(frozen=True)
+class Best:
+    """The checkpoint of the weights with the best figure."""
+
+    path: Path
+    step: int
+    goal: Goal
+    value: float
+
+    def __str__(self) -> str:
+        return f"{self.goal.metric} {_text.number(self.value)} at step {self.step:,}"
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """A loss that is not finite, or has blown up, and has not recovered."""
+
+    step: int  # at which it began to rise
+    what: str
+    way_back: str = ""
+    is_finite: bool = True
+
+
+@dataclass(frozen=True)
 class Point:
     """A stretch of steps of one metric."""
 
@@ -97,6 +121,11 @@ class Status:
     waiting_share: float | None = None
     checkpoint: Written | None = None
     curves: tuple[Curve, ...] = ()
+    abandoned: tuple[Curve, ...] = ()  # of the attempt that was rewound, after the branch
+    best: Best | None = None
+    best_note: str = ""  # why there is none
+    divergence: Divergence | None = None
+    continuable: Written | None = None  # an earlier attempt's unfinished work
     saved_at: tuple[int, ...] = ()
     resumed_at: tuple[int, ...] = ()
     resources: Resources | None = None

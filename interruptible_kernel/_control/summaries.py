@@ -5,10 +5,14 @@ from __future__ import annotations
 from .. import _text
 from .advice import after_a_fix, how_to_continue, last_checkpoint, restart_line
 from .control import Control
+from .options import verb_line
 
 
 def paused(control: Control) -> str:
     start = f"Paused at {control.status().position}."
+    if control.divergence and not control.save_error:
+        anyway = " To go on as it is: `%train resume`." * (not control.options.command)
+        return f"{start} {_diverged(control)}{anyway}"
     if not control.save_error:
         return f"{start} Saved {control.checkpoint}.\n{_how_to_go_on(control)}"
     rescue = (
@@ -24,11 +28,18 @@ def finished(control: Control, elapsed: float) -> str:
     done = f"Finished {control.step:,} steps in {_text.duration(elapsed)}."
     if control.save_error:
         return f"{done} {control.save_error} The results are in memory only: save them with torch.save()."
-    return f"{done} Saved {control.checkpoint}."
+    if control.divergence:
+        return (
+            f"Diverged, and ran on to the end: {control.step:,} steps in {_text.duration(elapsed)}. "
+            f"{_diverged(control)}{_best(control)}"
+        )
+    return f"{done} Saved {control.checkpoint}.{_best(control)}"
 
 
 def stopped(control: Control, *, is_saved: bool, has_stepped: bool) -> str:
-    start = f"Stopped at {_position(control, is_saved)}."
+    start = f"Stopped at {_position(control, is_saved)}{', since the time of `--for` is up' * control.is_out_of_time}."
+    if is_saved and control.divergence:
+        return f"{start} {_diverged(control)}"
     if is_saved:
         return f"{start} Saved {control.checkpoint}.\n{_cannot_go_on(control) or how_to_continue(control.options)}"
     torn = " Memory may hold half a step." if control.is_torn and has_stepped else ""
@@ -52,6 +63,18 @@ def failed(control: Control, explanation: str, *, is_saved: bool, problem: str) 
     if _is_in_the_kernel(control) and "memory" in explanation:
         lines.append("The traceback keeps the step's tensors for `%debug`; `%train stop` frees them.")
     return "\n".join(filter(None, lines))
+
+
+def _diverged(control: Control) -> str:
+    assert control.divergence
+    return f"{control.divergence.what}\n{control.divergence.way_back}".strip()
+
+
+def _best(control: Control) -> str:
+    if control.best is None:
+        return ""
+    where = _text.path(control.best.path) if control.options.command else f"`{verb_line('load', control.options)} best`"
+    return f"\nBest: {control.best}. To use those weights: {where.replace('load train best', 'load best')}."
 
 
 def _what_now(control: Control) -> str:

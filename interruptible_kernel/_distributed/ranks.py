@@ -31,6 +31,11 @@ class Ranks(Protocol):
     def all_reach(self, loop: Loop) -> bool:
         """Call after clearing `attention`. Returns whether all ranks reached this safe point."""
 
+    def meet(self, loop: Loop, timeout: float) -> bool:
+        """For a safe point that each rank has chosen by itself. Returns whether all came to it."""
+
+    def leave_the_cell(self) -> None: ...
+
     def gather(self, value: Value) -> list[Value]: ...
 
     def together(self, action: Callable[[], Value]) -> list[Value]:
@@ -56,6 +61,12 @@ class SingleRank(Ranks):
 
     def all_reach(self, loop: Loop) -> bool:
         return True
+
+    def meet(self, loop: Loop, timeout: float) -> bool:
+        return True
+
+    def leave_the_cell(self) -> None:
+        pass
 
     def gather(self, value: Value) -> list[Value]:
         return [value]

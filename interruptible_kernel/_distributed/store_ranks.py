@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .. import _text
+from .. import _log, _text
 from .._control.control import Control
 from .._control.schedule import Schedule
 from .._errors import CheckpointError
@@ -36,6 +36,17 @@ class StoreRanks(Ranks):
     def all_reach(self, loop: Loop) -> bool:
         assert self._consensus
         return self._consensus.all_reach(loop)
+
+    def meet(self, loop: Loop, timeout: float) -> bool:
+        keys, name = self._store.keys, f"meeting/{loop.ordinal}/{loop.passes}"
+        if keys.add(name, 1) == self.size:
+            self._store.decide(f"{name}/verdict", b"met")
+        self._store.wait_until(lambda: keys.check([f"{name}/verdict"]) or keys.check(["left the cell"]), timeout)
+        return self._store.decide(f"{name}/verdict", b"off") == b"met"
+
+    def leave_the_cell(self) -> None:
+        with _log.ignoring(RuntimeError, "using a store that has gone with its node"):
+            self._store.keys.set("left the cell", "")
 
     def gather(self, value: Value) -> list[Value]:
         return self._store.gather(value, "training")

@@ -190,7 +190,7 @@ class Relay:
         session = self._session
         self._has_changed, status = False, control.status()
         if status.curves is self._curves or not session.is_rank_zero:
-            status = dataclasses.replace(status, curves=())
+            status = dataclasses.replace(status, curves=(), abandoned=())
         self._curves = status.curves or self._curves
         files = control.options.folder, session.history.rows(), session.output_file()
         self._link.send(

@@ -97,10 +97,13 @@ class ReportReader:
         control.latest = dataclasses.replace(
             status,
             curves=status.curves or control.latest.curves,
+            abandoned=status.abandoned or control.latest.abandoned,
             resources=used[0].with_others(used[1:]) if used else None,
         )
         control.options = dataclasses.replace(control.options, folder=update.folder)
         control.checkpoint, control.save_error = status.checkpoint or control.checkpoint, update.save_error
+        control.best, control.best_note = status.best, status.best_note
+        control.divergence, control.continuable = status.divergence, status.continuable
         if status.reasons is not None:
             control.resumed(status.reasons)
         control.set_activity(update.activity)

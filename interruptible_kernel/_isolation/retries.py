@@ -70,9 +70,12 @@ class Retries:
         count = f"{len(self._deaths)} of {control.options.retries}"
         control.tell(f"{self._report}\nTrying again from {source} (retry {count}).", is_warning=True)
         control.set_activity("starting")
+        options = control.options
+        if options.duration:
+            options = dataclasses.replace(options, duration=max(0.01, options.duration - (time.time() - self._began)))
         if control.checkpoint is None:
-            return control.options  # not as a resume, which would find an earlier attempt
-        return dataclasses.replace(control.options, resume=True, source=control.restart_from())
+            return options  # not as a resume, which would find an earlier attempt
+        return dataclasses.replace(options, resume=True, source=control.restart_from())
 
     def verdict(self, state_of_the_objects: str) -> Crashed:
         control = self._control
@@ -96,7 +99,7 @@ class Retries:
     def _find_the_checkpoint(self) -> None:
         """One may have been written after the last report."""
         control = self._control
-        for attempt in RunFolder(control.options.run_folder).attempts()[-1:]:
+        for attempt in RunFolder(control.options.run_folder).attempts():
             if (last := attempt.last) and last.time >= self._began:
                 path = attempt.folder / last.file
                 control.checkpoint = Written(path, last.step, size_of(path), last.time)

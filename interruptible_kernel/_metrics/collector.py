@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import re
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -25,6 +25,10 @@ _WORDS = (
 _METRIC = re.compile(rf"(^|[_./ ])({_WORDS})($|[_./ \d]|(?-i:[A-Z]))|loss", re.I)
 _NOT_A_METRIC = re.compile(r"best|min_|max_|prev|last_|old_|_fn|func|weight|scale|running|total_|_total|sum|cum", re.I)
 _HISTORY = re.compile(r"hist|log|metric|stat|result|record", re.I)
+
+
+def looks_like_a_metric(name: str) -> bool:
+    return bool(_METRIC.search(name)) and not _NOT_A_METRIC.search(name)
 
 
 def as_metric(value: Any) -> Any:
@@ -50,8 +54,13 @@ def as_metric(value: Any) -> Any:
 class MetricCollector:
     """Belongs to the training thread, and only appends to the history's queue."""
 
-    def __init__(self, metrics: MetricHistory, registry: ObjectRegistry, chosen: tuple[str, ...]) -> None:
+    def __init__(self, metrics: MetricHistory, registry: ObjectRegistry, chosen: tuple[str, ...], also: str) -> None:
+        """`also` is a figure to record whatever its name."""
         self.unseen = set(chosen)
+        # Is told of each figure, and of whether it is one of each step; but of those only if it `wants` them.
+        self.observer: Callable[[str, Any, bool | None], None] | None = None
+        self.wants: Callable[[str], bool] = lambda name: False
+        self._also, self._add_each_step = also, metrics.queue.append
         self.logged: set[str] = set()  # by ik.log, which outranks a variable of the same name
         self._queue, self._registry, self._chosen = metrics.queue, registry, chosen
         self._loop: Loop | None = None
@@ -65,9 +74,9 @@ class MetricCollector:
 
     def after_step(self, frame: Frame, loop: Loop, step: int, unnamed_loss: object) -> bool:
         """Record the step's metrics. Return whether the loss has to be caught at `backward()`."""
-        variables, add = frame.variables() if frame.caller else self._registry.namespace, self._queue.append
         if loop is not self._loop:
             self._begin(frame, loop)
+        variables, add = frame.variables() if frame.caller else self._registry.namespace, self._add_each_step
         has_loss = False
         for name in self._each_step:
             if name in self.logged:
@@ -96,20 +105,20 @@ class MetricCollector:
     def after_pass(self, frame: Frame, loop: Loop, step: int) -> None:
         variables = frame.visible()
         always, sometimes = self._names_in(frame, loop)
-        for name in {*always, *sometimes} - {*self._each_step}:
+        for name in (name for name in always + sometimes if name not in self._each_step):
             self._add_if_new(step, name, value_at(name, variables))
-        if not self._chosen:
+        if not self._chosen or self._also:
             self._read_histories(frame, loop, variables, step, always + sometimes)
 
     def add(self, step: int, metrics: Mapping[str, Any]) -> None:
         """A framework's own."""
         for name, value in metrics.items():
             if (
-                (not self._chosen or name in self._chosen)
+                (not self._chosen or name in self._chosen or name == self._also)
                 and name not in self.logged
                 and (metric := as_metric(value)) is not None
             ):
-                self._queue.append((step, name, metric))
+                self._record((step, name, metric), None)
                 self.unseen.discard(name)
 
     def log(self, step: int, values: Mapping[str, object]) -> None:
@@ -117,18 +126,24 @@ class MetricCollector:
         for name, value in values.items():
             if (metric := as_metric(value)) is None:
                 raise TrainingError(f"ik.log() takes single numbers, and {name!r} is a {type(value).__name__}.")
-            self._queue.append((step, name, metric))
+            self._record((step, name, metric), None)
             self.logged.add(name)
             self.unseen.discard(name)
 
     def release(self) -> None:
-        self._loop = self._optimizer = None
-        self._latest = {}
+        self._loop = self._optimizer = self.observer = None
+        self._latest, self.wants = {}, lambda name: False
+
+    def _record(self, row: tuple[int, str, object], is_each_step: bool | None = True) -> None:
+        if self.observer:
+            self.observer(row[1], row[2], is_each_step)
+        self._queue.append(row)
 
     def _begin(self, frame: Frame, loop: Loop) -> None:
         is_known = self._loop is not None and self._loop.site is loop.site
         self._loop = loop
         self._each_step, self._sometimes = self._names_in(frame, loop)
+        self._add_each_step = self._record if any(map(self.wants, [*self._each_step, "loss"])) else self._queue.append
         variables = frame.visible()
         read = {name: variables[name] for name in sorted(loop.site.all_reads) if name in variables}
         found = [value for value in read.values() if is_a(value, torch.optim.Optimizer)]
@@ -158,8 +173,9 @@ class MetricCollector:
                 name for site in body if site.kind == "AugAssign" and loop.role.value == "step" for name in site.binds
             }
             always = {name for site in body if not site.is_conditional for name in site.binds}
-            names = sorted({name for site in body for name in site.binds} - sums)
-            names = list(self._chosen) or [n for n in names if _METRIC.search(n) and not _NOT_A_METRIC.search(n)]
+            bound = dict.fromkeys(name for site in body for name in sorted(site.binds - sums))
+            names = list(self._chosen) or sorted(filter(looks_like_a_metric, bound))
+            names += [self._also] * (self._also in bound and self._also not in names)
             self._names[loop.site] = [n for n in names if n in always], [n for n in names if n not in always]
         return self._names[loop.site]
 
@@ -173,7 +189,7 @@ class MetricCollector:
             metric := as_metric(value)
         ) is not None:
             self._latest[name] = identity if type(identity) is tuple or not is_tensor else id(value)
-            self._queue.append((step, name, metric))
+            self._record((step, name, metric), False)
             self.unseen.discard(name)
 
     def _read_histories(
@@ -191,10 +207,10 @@ class MetricCollector:
                     self._lengths[name] = len(items)
                     is_row = is_a(items[-1], dict) and _HISTORY.search(name)
                     for key, item in dict.items(items[-1]) if is_row else [(name, items[-1])]:
-                        if _METRIC.search(str(key)) and key not in known and (metric := as_metric(item)) is not None:
-                            self._queue.append(
-                                (step, f"epoch {key}" if key in (*self._each_step, "loss") else str(key), metric)
-                            )
+                        is_wanted = (not self._chosen and _METRIC.search(str(key))) or key == self._also
+                        if is_wanted and key not in known and (metric := as_metric(item)) is not None:
+                            label = f"epoch {key}" if key in (*self._each_step, "loss") else str(key)
+                            self._record((step, label, metric), False)
 
 
 def _lists_at(node: Any, variables: Mapping[str, object]) -> dict[str, list[Any]]:

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import collections
 import csv
+import functools
 import itertools
 import math
+import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -80,12 +82,12 @@ class MetricHistory:
         self.queue: collections.deque[tuple[int, str, object]] = collections.deque()
         self.saved_at: list[int] = []
         self.resumed_at: list[int] = []
-        self.on_not_finite: Callable[[str, int, float], None] | None = None
+        self.on_loss: Callable[[int, str, float], None] | None = None
         self.repeats: RepeatedSteps | None = None
         self._series: dict[str, Series] = {}
         self._cells: dict[str, str] = {}
         self._curves: tuple[Curve, ...] | None = ()
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._path: Path | None = None
         self._length = 0
         self._unwritten: list[str] = []
@@ -93,7 +95,7 @@ class MetricHistory:
 
     def write_to(self, path: Path, earlier: Path | None = None) -> None:
         """Start the file, or go on with the rows of `earlier` that the checkpoint knew of."""
-        with self._lock:
+        with self.lock:
             earlier = earlier or self._path
             is_usable = earlier is not None and earlier.is_file() and 0 < self._length <= earlier.stat().st_size
             if is_usable and earlier and earlier != path:
@@ -111,7 +113,7 @@ class MetricHistory:
 
     def mend(self) -> None:
         """If the file has been deleted, start it again from what the charts hold."""
-        with self._lock:
+        with self.lock:
             if self._path and not self._path.exists():
                 self.write_to(self._path)
 
@@ -125,22 +127,16 @@ class MetricHistory:
 
     def rows(self) -> tuple[Path | None, str]:
         """The file, and what is not in it. For `read_table` in another process."""
-        with self._lock:
+        with self.lock:
             return self._path, "".join(self._unwritten)
 
-    def detach_file(self) -> None:
-        """Keep the rows in memory: the file goes with an attempt that has no checkpoint."""
-        with self._lock:
-            self._unwritten[:0] = [self._path.read_bytes().decode()] if self._path and self._path.is_file() else []
-            self._path = None
-
     def drain(self) -> None:
-        with self._lock:
+        with self.lock:
             rows = _as_numbers([self.queue.popleft() for _ in range(len(self.queue))])
             for step, name, value in rows:
                 series = self._series.get(name) or self._start(name)
-                if self.on_not_finite and not series.not_finite and not math.isfinite(value):
-                    self.on_not_finite(name, step, value)
+                if self.on_loss and _is_a_loss(name):
+                    self.on_loss(step, name, value)
                 series.add(step, value)
                 if self.repeats:
                     self.repeats.see(step, name, value)
@@ -153,23 +149,27 @@ class MetricHistory:
             self._write()
 
     def curves(self) -> tuple[Curve, ...]:
-        with self._lock:
+        with self.lock:
             if self._curves is None:
                 self._curves = tuple(series.curve(name) for name, series in list(self._series.items())[:MOST_CURVES])
             return self._curves
 
+    def curve(self, name: str) -> Curve | None:
+        with self.lock:
+            return self._series[name].curve(name) if name in self._series else None
+
     def table(self) -> dict[str, list[float]]:
         self.drain()
-        with self._lock:
+        with self.lock:
             return read_table(*self.rows())
 
     def mark_saved(self, step: int) -> None:
-        with self._lock:
+        with self.lock:
             self.saved_at = [*self.saved_at[:: 1 + (len(self.saved_at) >= 40)], step]
 
     def record(self) -> MetricsRecord:
         self.drain()
-        with self._lock:
+        with self.lock:
             series = {
                 name: Series([list(bucket) for bucket in one.buckets], one.width, one.last, list(one.not_finite))
                 for name, one in self._series.items()
@@ -177,7 +177,7 @@ class MetricHistory:
             return MetricsRecord(series, self._length, list(self.saved_at), self.resumed_at[-40:])
 
     def adopt(self, record: MetricsRecord, step: int) -> None:
-        with self._lock:
+        with self.lock:
             self._cells |= {name: _cell(name) for name in record.series}
             self._series |= record.series
             self._length, self._curves = record.length, None
@@ -199,22 +199,33 @@ class MetricHistory:
                     file.truncate(self._length)
 
 
+def read_rows(path: Path | None, more: str = "") -> Iterator[tuple[int, str, float]]:
+    text = path.read_bytes().decode("utf-8-sig", errors="replace") if path and path.is_file() else ""
+    text = text[: text.rfind("\n") + 1]  # another process may be writing the last row
+    for row in csv.reader((text + more).splitlines(keepends=True)):
+        try:
+            yield int(row[0]), row[1].removeprefix("'"), float(row[2])
+        except (ValueError, IndexError):
+            continue  # the header, or what a crash has left
+
+
 def read_table(path: Path | None, more: str = "") -> dict[str, list[float]]:
     """A column for each metric and a row for each step that has any, with NaN in the gaps."""
     rows: dict[int, dict[str, float]] = {}
     names: dict[str, None] = {}
-    text = path.read_bytes().decode(errors="replace") if path and path.is_file() else ""
-    text = text[: text.rfind("\n") + 1]  # another process may be writing the last row
-    for step, cell, value in csv.reader((text + more).splitlines(keepends=True)):
-        if step != "step":
-            name = cell.removeprefix("'")
-            rows.setdefault(int(step), {})[name] = float(value)
-            names[name] = None
+    for step, name, value in read_rows(path, more):
+        rows.setdefault(step, {})[name] = value
+        names[name] = None
     steps = sorted(rows)
     columns = {name + "_" * (name == "step"): [rows[step].get(name, math.nan) for step in steps] for name in names}
     if "lr" in columns:
         columns["lr"] = list(itertools.accumulate(columns["lr"], _unless_missing))
     return {"step": list(steps), **columns}
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_a_loss(name: str) -> bool:
+    return "loss" in name.lower() and not re.search("scale|weight|best|min_", name, re.I)
 
 
 def _unless_missing(last: float, value: float) -> float:

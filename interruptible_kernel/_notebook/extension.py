@@ -8,6 +8,7 @@ from typing import Any, cast
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.prefilter import PrefilterChecker
 
+from .._attempts import overview
 from .magics.magics import TrainMagics
 from .notebook import Notebook
 
@@ -32,6 +33,8 @@ def _serve(shell: InteractiveShell, notebook: Notebook, undo: contextlib.ExitSta
     magics = TrainMagics(shell, notebook)
     _register(shell, magics, undo)
     magics.tell_of_crashes()
+    overview.run_finders.append(magics.run_folders)
+    undo.callback(overview.run_finders.pop)
     undo.callback(notebook.stop_live_run)
 
 

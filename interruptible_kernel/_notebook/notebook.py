@@ -5,20 +5,26 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import sys
+import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from .._attempts.notebooks import Filing
 from .._control import runs
 from .._control.advice import while_a_cell_waits
 from .._control.cell import Cell
+from .._control.changes import Change
 from .._control.control import Control
 from .._control.options import Options
 from .._control.runner import Runner
 from .._control.runs import Run
 from .._control.status import State
 from .._errors import BadInput, Interrupted, TrainingError
+from .cell_identity import CellIdentity
 from .host import NotebookHost
 from .kernel import figures
 from .kernel.channel import Channel
@@ -49,12 +55,16 @@ class Notebook:
         self._router, self.tracebacks = Router(shell, undo), Tracebacks(shell, undo)
         self._interference, self.crash_notices = InterferenceWatch(shell, undo), CrashNotices(shell, undo)
         self._presenters: dict[Control, Presenter] = {}
-        self._questions = Questions()
+        self._questions, self.identity = Questions(), CellIdentity(shell, undo)
+        self._switching: Run | None = None  # to the unfinished attempt that it has offered
+        self._route: Route | None = None  # for the next run, if no cell starts it
         self._interrupts: Interrupts | None = None  # while a cell takes them
         self._fixes: dict[str, Fixes] = {}  # by the run's name
         for callback in (self._separate_figures, self._take_over_settings):
             shell.events.register("pre_execute", callback)
             undo.callback(shell.events.unregister, "pre_execute", callback)
+        shell.events.register("post_execute", self._switch)
+        undo.callback(shell.events.unregister, "post_execute", self._switch)
         undo.callback(self._close_panels, 0)
 
     @property
@@ -96,29 +106,35 @@ class Notebook:
         self._interference.stop_watching()
         if self._interrupts:
             raise Interrupted("Interrupted before the run had started. Nothing was changed.")
-        self._make_room()
+        self._refuse_beside_a_running_one()
+        options = options if continues else self._identified(cell, options)
+        self._stop_the_paused_one()
         if (options.resume or options.source) and (earlier := runs.find(options.name)) and earlier.error:
             self._fixes.get(options.name, Fixes(self._shell, cell)).apply()
         fixes = self._fixes[options.name] = Fixes(self._shell, cell)
-        route = Route(self._kernel)
+        route, self._route = self._route or Route(self._kernel), None
         history = list(self._shell.history_manager.input_hist_parsed) if self._shell.history_manager else []
         host = NotebookHost(self.namespace, history, self._router, route, self._questions)
         runner = self._new_runner(cell, options, host)
         control = runner.control
         self.crash_notices.deaths.guard()
         self.crash_notices.remember_folder(options)
+        self.identity.note(control)
         for other in runs.all_runs():
             other._control.previous_run = None
             self.drop_failure(other)
 
-        def restart() -> None:
-            again = dataclasses.replace(control.options, resume=True, source=control.restart_from())
+        def restart(source: Path | None = None, changes: tuple[Change, ...] = ()) -> None:
+            if not (source or isinstance(control.error, TrainingError)):
+                changes = control.options.changes
+            source = source or control.restart_from()
+            again = dataclasses.replace(control.options, resume=True, source=source, changes=changes)
             self.start(fixes.cell(), again, continues=True)
 
         run = runs.add(runner, restart, continues=continues)
         self._close_panels(_PANELS_KEPT - 1)
-        self._presenters[control] = Presenter(self._shell, run, route, self._channel, self.tracebacks)
-        self._presenters[control].show()
+        self._presenters[control] = self._new_presenter(run, route)
+        self._presenters[control].show(route)
         if self._interrupts is not None:
             self._interrupts.send_to(runner)
         runner.start()
@@ -140,6 +156,21 @@ class Notebook:
         self._interference.end()
         self._presenter(run).move_to_this_cell()
         run._runner.finish()
+
+    def rewind(self, run: Run, source: Path, changes: tuple[Change, ...] = ()) -> None:
+        """Stop it if it is live, and run its cell again from that checkpoint."""
+        assert run._restart
+        self._interference.end()
+        if run.state._is_live:
+            self._presenter(run).is_superseded = True
+            try:
+                run.stop()
+            finally:
+                self._presenter(run).is_superseded = not run.state._is_live
+            if run.state._is_live:
+                raise TrainingError(run._control.summary)
+            self._presenter(run).refresh()
+        run._restart(source, changes)
 
     def request(self, run: Run, action: Callable[[], None]) -> None:
         """Pause or stop from a cell, and say there what came of it."""
@@ -175,6 +206,9 @@ class Notebook:
                 self._questions.is_waiting = False
                 self._separate_figures()
             presenter.refresh()
+            if self._switching is run and not control.state._is_live:
+                self._switch()
+                return self.wait(run)
             if presenter.is_released:
                 is_paused = control.state is State.paused
                 now = "stays paused. `%train resume` continues it" if is_paused else _IN_THE_BACKGROUND
@@ -222,7 +256,9 @@ class Notebook:
         while not presenter.is_released:
             state = control.state
             if not state._is_live or (
-                state is State.paused and not control.wanted and (interrupts or control.save_error or nobody_can_resume)
+                state is State.paused
+                and not control.wanted
+                and (interrupts or control.needs_a_decision or nobody_can_resume)
             ):
                 return
             if state is State.running and interrupts.has_waited_enough():
@@ -242,20 +278,27 @@ class Notebook:
         if control.state is not State.finished or was_interrupted:
             raise Interrupted(summary)
         if summary:
-            print(summary)
+            print(summary, file=sys.stderr if control.divergence else sys.stdout)
         return control.take_value()
 
-    def _make_room(self) -> None:
+    def _identified(self, cell: Cell, options: Options) -> Options:
+        for moved in Filing(options, self.identity.history).settle():
+            print(moved, flush=True)
+        return self.identity.identify(cell, options)
+
+    def _refuse_beside_a_running_one(self) -> None:
         if runs.current.session:
             raise BadInput("`%%train` cannot be used inside a run.")
+        if (run := runs.live()) and run.state is State.running:
+            raise BadInput(
+                f"`{run._control.options.name}` is still running, and a kernel has one live run. "
+                "Wait for it with `%train wait`, or stop it with `%train stop`; then run this cell again."
+            )
+
+    def _stop_the_paused_one(self) -> None:
         if (run := runs.live()) is None:
             return
         name = run._control.options.name
-        if run.state is State.running:
-            raise BadInput(
-                f"`{name}` is still running, and a kernel has one live run. "
-                "Wait for it with `%train wait`, or stop it with `%train stop`; then run this cell again."
-            )
         with self._presenter(run).claimed() as presenter:
             run.stop()
             presenter.refresh()
@@ -265,11 +308,26 @@ class Notebook:
 
     def _presenter(self, run: Run) -> Presenter:
         if run._control not in self._presenters:
-            self._presenters[run._control] = Presenter(
-                self._shell, run, Route(self._kernel), self._channel, self.tracebacks
-            )
+            self._presenters[run._control] = self._new_presenter(run, Route(self._kernel))
             self._presenters[run._control].take_summary()
         return self._presenters[run._control]
+
+    def _new_presenter(self, run: Run, route: Route) -> Presenter:
+        def ask_to_switch() -> None:
+            """A click may come in any thread, and only the main one starts runs: at once, if no cell is running."""
+            self._switching, presenter.is_superseded = run, True
+            run._runner.stop()
+            if threading.current_thread() is threading.main_thread() and not self._channel.is_in_a_cell:
+                self._switch()
+
+        presenter = Presenter(self._shell, run, route, self._channel, self.tracebacks, ask_to_switch)
+        return presenter
+
+    def _switch(self) -> None:
+        run, self._switching = self._switching, None
+        if run and (earlier := run._control.continuable):
+            self._route = self._presenter(run).route
+            self.rewind(run, earlier.path)
 
     def _close_panels(self, kept: int) -> None:
         for control in list(self._presenters)[: -kept or None]:

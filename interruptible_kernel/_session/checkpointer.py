@@ -24,7 +24,7 @@ from .._source.sites import Site
 from .._state import fingerprint
 from .._state.objects import kinds
 from .._state.objects.kinds import Kind
-from .._steering.tuning import Tuner
+from .._steering.steering import Steering
 from .._tracing.baseline import Baseline
 from .._tracing.fit_frame import FitFrame
 from .._tracing.frames import Frame, Loop
@@ -45,9 +45,9 @@ class Checkpointer:
         ranks: Ranks,
         ddp: DdpState,
         draws: SetUpDraws,
-        tuner: Tuner,
+        steering: Steering,
     ) -> None:
-        self.tuner = tuner
+        self.steering = steering
         self.is_fresh = False  # whether the newest checkpoint is of this very moment
         self.holds_graphs = ranks.size > 1  # most runs never do, and their periodic checkpoints need not look
         self._control, self._trace, self._baseline, self._saver = trace.control, trace, baseline, saver
@@ -57,7 +57,7 @@ class Checkpointer:
     def reserve_memory(self, frame: Frame) -> None:
         """After the first step the optimizer has its state, so the memory for a copy can be made ready."""
         every, registry = self._control.options.every, self._trace.registry
-        if not (every.steps or every.seconds):
+        if not (every.steps or every.seconds or every.epochs):
             return
         tensors = [
             visit.value for visit in registry.reachable(self._baseline.roots(frame)) if visit.kind is Kind.TENSOR
@@ -74,12 +74,13 @@ class Checkpointer:
         """Returns when the file is on disk. The latest draw of `undrawn` has failed, and is to be made again."""
         folder, self._control.move_to = self._control.move_to, None
         with self._saving():
-            self.tuner.take_request()
+            self.steering.take_request()
             if folder and self._ranks.is_rank_zero:
                 self._saver.move(folder, self._control.step)
             snapshot = self._of_position(Earlier(undrawn), repeat_pass=repeat_pass)
             if undrawn and undrawn.may_have_used_random_numbers():
                 snapshot.record.problems.append("the failed batch may have used up random numbers")
+            snapshot.scores = self.steering.best.scores()
             self._saver.save(snapshot, in_background=False)
 
     def save_at(self, point: RestorePoint, problem: str) -> None:
@@ -89,6 +90,7 @@ class Checkpointer:
             snapshot = self._of_position(earlier)
             snapshot.record.statement = point.statement
             snapshot.record.problems += [problem] * bool(problem)
+            snapshot.scores = self.steering.best.scores()
             self._saver.save(snapshot, in_background=False)
 
     def of_half_a_step(self) -> Snapshot:
@@ -114,6 +116,7 @@ class Checkpointer:
             snapshot = self._of_position(defers=self._ranks.size == 1)
             is_put_off = not self.holds_graphs and any("graph" in node for node in snapshot.record.nodes)
             if not is_put_off:
+                snapshot.scores = self.steering.best.scores()
                 self._saver.save(snapshot, in_background=is_copied)
         staging.forget_head_start()
         if is_put_off:
@@ -121,11 +124,29 @@ class Checkpointer:
         else:
             self._saver.schedule.restart(self._control.step, time.monotonic() - started)
 
+    def save_the_best(self, before: Site | None = None) -> None:
+        """At a safe point; or `before` a statement of a step that has done nothing but evaluate."""
+        best, started = self.steering.best, time.monotonic()
+        scores = best.scores()
+        if not self._ranks.any(scores):
+            return
+        with self._reporting_failure():
+            snapshot = self._of_position()
+            snapshot.record.statement, snapshot.scores = before.index if before else None, scores
+            if before and any("graph" in node for node in snapshot.record.nodes):
+                best.give_up("it is measured between a forward pass and its backward pass")
+            else:
+                self._saver.save(snapshot, in_background=not self._loop_end.is_current())
+        best.note_cost(time.monotonic() - started)
+
     def note_loop_end(self, frame: Frame, loop: Loop, breaking_at: Site | None) -> None:
         self._loop_end.discard()
+        self.steering.best.epoch_done()
         # The last checkpoint meets the same error, and reports it.
         with _log.ignoring(Exception, "capturing the state as the loop ends"):
             self._loop_end.keep(self._of_position(repeat_pass=loop.is_inside), frame, loop, breaking_at)
+        if self.steering.best.is_owed and self._ranks.size == 1:  # a `break` has left no safe point
+            self.save_the_loop_end()
 
     def has_the_loop_end(self) -> bool:
         return self._loop_end.resumable() is not None
@@ -136,6 +157,7 @@ class Checkpointer:
         if snapshot is None or self._ranks.size > 1:
             return False
         with self._reporting_failure():
+            snapshot.scores = snapshot.scores or (self.steering.best.scores() if self.steering.best.is_owed else {})
             self._saver.save(snapshot, in_background=False)
         return self._control.save_error is None
 
@@ -148,10 +170,11 @@ class Checkpointer:
             with torch.inference_mode(False), torch.no_grad():
                 snapshot = Capture(self._trace, self._baseline, self._run_record()).of_end()
             snapshot.record.finished, snapshot.record.lacked_memory = True, self._loop_end.lacked_memory
+            snapshot.scores = self.steering.best.scores()
             self._saver.save(snapshot, in_background=False, more=self._loop_end.take_contents(snapshot))
 
     def release(self) -> None:
-        self.tuner.release()
+        self.steering.release()
         self._loop_end.discard()
 
     @contextlib.contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import threading
+import time
 
 from .. import _log
 from .._control.advice import resume_line
@@ -42,8 +43,7 @@ class Monitor:
         self._shortages, self._kills = ShortageMonitor(), resources.out_of_memory_kills()
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="train-monitor", daemon=True)
-        self._has_told_not_finite = False
-        status.metrics.on_not_finite = self._not_finite
+        self._running_for, self._looked_at = 0.0, time.monotonic()
 
     def note_step(self, step: int) -> None:
         if self.recorder:
@@ -102,7 +102,16 @@ class Monitor:
                     self._check_resources(meter)
             if control.state is State.running and self._schedule.is_due(control.step):
                 control.attention = True
+            self._check_the_time()
             control.changed()
+
+    def _check_the_time(self) -> None:
+        control, before, self._looked_at = self._control, self._looked_at, time.monotonic()
+        if control.state is State.running and control.options.duration and self._rank == 0:
+            self._running_for += self._looked_at - before
+            if self._running_for >= control.options.duration and self._trace.has_stepped and not control.wanted:
+                control.is_out_of_time = True
+                control.stop()
 
     def _check_resources(self, meter: resources.Meter) -> None:
         control = self._control
@@ -119,13 +128,3 @@ class Monitor:
             if saves:
                 control.save()
             control.tell(shortage.text + " A checkpoint is written as this step ends." * saves, is_warning=True)
-
-    def _not_finite(self, name: str, step: int, value: float) -> None:
-        if "loss" in name.lower() and not self._has_told_not_finite:
-            self._has_told_not_finite = True
-            self._control.tell(
-                f"`{name}` stopped being finite at step {step:,} ({value}). Likely cause: too high a "
-                "learning rate, or a "
-                "NaN in the data, which `%train doctor LOADER` finds. The last checkpoint with finite weights is kept.",
-                is_warning=True,
-            )

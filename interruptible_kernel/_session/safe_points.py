@@ -53,7 +53,11 @@ class SafePoints:
         ranks: Ranks,
     ) -> None:
         points = RestorePoints(trace)
-        trace.watcher = points if ranks.size == 1 else None  # ranks save together, and the others have gone on
+        self._steering = checkpointer.steering
+        # Ranks save together, and at an error or in a step the others have gone on.
+        trace.watcher = (
+            self._steering.watcher(points, checkpointer.save_the_best) if ranks.size == 1 else self._steering.watcher()
+        )
         self.errors = ErrorSaver(trace, points, checkpointer, status)
         self._control, self._trace, self._baseline, self._ranks = trace.control, trace, baseline, ranks
         self._checkpointer, self._saver, self._schedule = checkpointer, saver, saver.schedule
@@ -71,9 +75,10 @@ class SafePoints:
         step, progress = self._trace.journal.steps, self._status.progress
         if progress.step_loop is None:
             self._checkpointer.reserve_memory(frame)
+            self._steering.first_step_done()
         progress.step_loop = loop
         self._monitor.note_step(step)
-        self._checkpointer.tuner.step_done()
+        self._steering.step_done(frame, loop)
         if step >= self._schedule.due_step:
             self._control.attention = True
 
@@ -81,13 +86,15 @@ class SafePoints:
         self._collector.add(self._control.step, values)
 
     def fit_epoch_done(self, epochs: Loop) -> None:
-        pass
+        self._steering.epoch_done(epochs)
 
     def fit_ends(self, frame: Frame, loop: Loop) -> None:
         self._status.note_completed(loop)
+        self._steering.best.epoch_done()
 
     def pass_done(self, frame: Frame, loop: Loop) -> None:
         self._collector.after_pass(frame, loop, self._control.step)
+        self._steering.epoch_done(loop)
 
     def training_ends(self, frame: Frame, loop: Loop, breaking_at: Site | None) -> None:
         if breaking_at is None:
@@ -114,6 +121,7 @@ class SafePoints:
         control = self._control
         if self._trace.unwinding:
             raise Stop
+        self._steering.look_at_the_losses()
         if not self._is_safe(frame, loop):
             if control.wanted == "stop" and not self._trace.has_stepped:
                 self._unwind()
@@ -122,7 +130,8 @@ class SafePoints:
         if (trial := control.options.trial) and self._schedule.is_due(control.step):
             control.stop() if control.step >= trial[-1] else control.save()
             control.attention = False
-        if self._ranks.all_reach(loop):
+        have_met = self._steering.meet(loop)
+        if self._ranks.all_reach(loop) or have_met:
             self._act(frame)
 
     def release(self) -> None:
@@ -131,10 +140,13 @@ class SafePoints:
 
     def _act(self, frame: Frame) -> None:
         control, ranks, wanted = self._control, self._ranks, set()
+        is_epoch_due, self._steering.is_epoch_due = self._steering.is_epoch_due, False
         if ranks.any(control.wanted in ("pause", "stop") or control.saves_asked()):
             self._checkpointer.save_now()
             wanted = set(ranks.gather(control.wanted))
-        elif (
+        elif ranks.any(self._steering.best.is_owed):
+            self._checkpointer.save_the_best()
+        elif (ranks.any(is_epoch_due) and not ranks.any(control.save_error)) or (
             ranks.any(self._schedule.is_due(control.step))
             and not ranks.any(control.save_error)
             and self._saver.is_free()

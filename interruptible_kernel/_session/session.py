@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import gc
 from collections.abc import Callable, Collection, Mapping
@@ -12,6 +11,7 @@ from types import CodeType
 from typing import Protocol
 
 from .. import _log, _text
+from .._attempts.notebooks import digest_of
 from .._checkpoint.saver import Saver
 from .._checkpoint.setup_draws import SetUpDraws
 from .._control import runs
@@ -31,7 +31,7 @@ from .._replay.rebinding import Rebinding
 from .._source.blocks import compiling_again
 from .._source.sites import Scope
 from .._state.object_registry import ObjectRegistry
-from .._steering.tuning import Tuner
+from .._steering.steering import Steering
 from .._store.attempts import OUTPUT
 from .._threading.cell_thread import CellThread
 from .._tracing.baseline import Baseline, PreviousRun
@@ -80,10 +80,13 @@ class Session:
 
         self.history = MetricHistory()
         self.status = StatusUpdater(control, trace, self.history)
-        self._collector = MetricCollector(self.history, self.registry, options.track)
+        self._collector = MetricCollector(
+            self.history, self.registry, options.track, options.best.metric if options.best else ""
+        )
         schedule = Schedule(options, keeps_time=ranks.is_rank_zero)
         with compiling_again():
-            self.saver = Saver(control, self.history, schedule, ast.dump(cell.tree), ranks)
+            self.saver = Saver(control, self.history, schedule, digest_of(cell.tree), ranks)
+        self.saver.on_abandoned = self.status.show_abandoned
         self._cell_thread = CellThread(control, self._supervise)
         self.thread = self._cell_thread.thread
         self.monitor = Monitor(control, trace, self.status, schedule, self.thread, ranks.rank)
@@ -186,6 +189,8 @@ class Session:
         trace = self._trace
         if trace.replay is None and self.control.state._is_live:
             self._collector.log(self.control.step + bool(trace.step and trace.step.is_inside), values)
+            if self._checkpointer:
+                self._checkpointer.steering.logged()
 
     def _supervise(self) -> None:
         control, state, summary = self.control, State.failed, ""
@@ -221,17 +226,20 @@ class Session:
         runs.current.session = self
         self._ranks.begin(self.control, self._trace, self.saver.schedule)
         ddp = self._ddp.watching() if self._ranks.size > 1 else contextlib.nullcontext()
-        with self._adapters(self._tracer), ddp:
-            self._run_the_cell()
+        try:
+            with self._adapters(self._tracer), ddp:
+                self._run_the_cell()
+        finally:
+            self._ranks.leave_the_cell()
 
     def _run_the_cell(self) -> None:
         control, trace = self.control, self._trace
         draws = self.saver.draws = SetUpDraws(self.registry.namespace, self._host.history, control.options.exclude)
         resume, previous = self._find_the_start(draws)
         baseline = self._baseline = Baseline(trace.frame.scope, self.registry, previous)
-        tuner = Tuner(trace, baseline, self._ranks)
+        steering = Steering(trace, baseline, self.saver, self.history, self._collector, self._ranks, self._host.history)
         self._checkpointer = Checkpointer(
-            trace, baseline, self.saver, self.status, self._ranks, self._ddp, draws, tuner
+            trace, baseline, self.saver, self.status, self._ranks, self._ddp, draws, steering
         )
         trace.listener = self._safe_points = SafePoints(
             trace, baseline, self._checkpointer, self.saver, self.status, self._collector, self.monitor, self._ranks
@@ -240,11 +248,15 @@ class Session:
         protect_earlier_workers([*self.registry.namespace.values(), *(tracked.get() for tracked in baseline.objects)])
         code = self.registry.cell = self._tracer.compile(self._cell)
         if resume is None:
+            steering.record_settings()
             self.saver.begin(None, 0)
-        entering = resume.entering(baseline, draws, tuner, self._host.history) if resume else contextlib.nullcontext()
+        entering = (
+            resume.entering(baseline, draws, steering.tuner, self._host.history) if resume else contextlib.nullcontext()
+        )
         with trace.loaders.watching(), contextlib.suppress(Finished), entering:
             self._warn_if_no_loop()
             self._evaluate(code)
+        steering.best.tell_if_unseen()
         self._ending.has_only_restored = resume is not None and resume.has_only_restored
         control.value = trace.frame.value if self._cell.shows_value else None
         if unseen := self._collector.unseen:
@@ -293,7 +305,7 @@ class Session:
                 [draws.inner() for draws in kept if draws and draws.inner], at_once=state is State.failed
             )
         self.monitor.close()
-        self.saver.close()
+        self.saver.close(state, self.status.clock.elapsed)
         for part in (self._checkpointer, self._safe_points, self._collector, self.status.progress, self._tracer):
             if part:
                 part.release()

@@ -6,7 +6,7 @@ import dataclasses
 import threading
 
 from .._control.control import Control
-from .._control.status import Bar
+from .._control.status import Bar, Curve
 from .._health.resources import Resources
 from .._metrics.history import MetricHistory
 from .._metrics.progress import Clock, Progress
@@ -51,6 +51,10 @@ class StatusUpdater:
     def show_bars(self, *bars: Bar) -> None:
         with self._lock:
             self.progress.bars = bars
+
+    def show_abandoned(self, curves: tuple[Curve, ...]) -> None:
+        with self._lock:
+            self._control.latest = dataclasses.replace(self._control.latest, abandoned=curves)
 
     def note_resources(self, used: Resources) -> None:
         with self._lock:

@@ -1,4 +1,4 @@
-"""A run's folder: its attempts, their checkpoints, and which of them are kept.
+"""A run's folder: its attempts and their checkpoints.
 
     <dir>/<notebook>/<name>/attempt-001/attempt.json
                                         step-000120.pt
@@ -12,68 +12,62 @@ A file is entered in attempt.json before it is written, and only entered files a
 from __future__ import annotations
 
 import glob
+import itertools
 import json
 import re
 import secrets
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from .. import _log, _text
 from .._errors import CheckpointError
 from .atomic import partial_path, replacing, sync_folder
 from .lock import FolderLock
+from .manifest import CheckpointEntry, Manifest
 
-KEPT_ATTEMPTS = 3
 METRICS, OUTPUT = "metrics.csv", "output.log"
 
-_MANIFEST = "attempt.json"
-_CHECKPOINT = re.compile(r"step-(\d{6,})\.pt")
+_MANIFEST, _PIN = "attempt.json", ".pinned"
+_MOST_PINNED = 3
+_CHECKPOINT = re.compile(r"step-(\d{6,})(-\d+)?\.pt")
 
 
-@dataclass(frozen=True)
-class CheckpointEntry:
-    """One checkpoint, as attempt.json lists it."""
-
-    file: str
-    step: int
-    time: float
-    finite: bool = True
-    finished: bool = False
-    damaged: bool = False
-
-
-@dataclass
+@dataclass(eq=False)
 class Attempt:
     """One try at a run, with its resumes: a folder of checkpoints."""
 
     folder: Path
-    started: float = field(default_factory=time.time)
-    cell: str = ""  # a digest of the cell's code
-    notebook: str = ""  # its file, where the front end names one
-    entries: list[CheckpointEntry] = field(default_factory=list)
+    about: Manifest
 
     @classmethod
     def read(cls, folder: Path) -> Attempt:
         try:
-            record = json.loads((folder / _MANIFEST).read_bytes())
-            entries = [
-                CheckpointEntry(**entry) for entry in record["checkpoints"] if _CHECKPOINT.fullmatch(entry["file"])
-            ]
-            return cls(folder, float(record["started"]), str(record["cell"]), str(record["notebook"]), entries)
-        except (OSError, ValueError, KeyError, TypeError):
+            about = msgspec.convert(json.loads((folder / _MANIFEST).read_bytes()), Manifest)
+            about.checkpoints = [entry for entry in about.checkpoints if _CHECKPOINT.fullmatch(entry.file)]
+        except (OSError, ValueError):
             _log.ignored("reading attempt.json")
             # The checkpoints stand alone, so a lost list costs nothing but what it knew about them.
             found = [(path, _CHECKPOINT.fullmatch(path.name)) for path in folder.glob("step-*.pt")]
             entries = [
                 CheckpointEntry(path.name, int(match[1]), path.stat().st_mtime) for path, match in found if match
             ]
-            return cls(folder, folder.stat().st_mtime, entries=sorted(entries, key=lambda entry: entry.step))
+            about = Manifest(folder.stat().st_mtime, "", "", sorted(entries, key=lambda one: (one.step, one.time)))
+        return cls(folder, about)
+
+    def __str__(self) -> str:
+        return f"attempt-{self.number}"
 
     @property
     def number(self) -> int:
         return int(self.folder.name.removeprefix("attempt-"))
+
+    @property
+    def entries(self) -> list[CheckpointEntry]:
+        return self.about.checkpoints
 
     @property
     def checkpoints(self) -> list[CheckpointEntry]:
@@ -84,9 +78,9 @@ class Attempt:
     def last(self) -> CheckpointEntry | None:
         return next(reversed(self.checkpoints), None)
 
-    def new_side_folder(self, step: int) -> Path:
+    def new_side_folder(self, step: int, scores: dict[str, float]) -> Path:
         """Under a new name, since the checkpoint that it is for may replace one of the same step."""
-        name = _file_name(step)
+        name = self._file_for(step, scores)
         self.folder.mkdir(parents=True, exist_ok=True)
         if all(entry.file != name for entry in self.entries):
             self._record([*self.entries, CheckpointEntry(name, step, time.time())])
@@ -95,10 +89,17 @@ class Attempt:
         return folder
 
     def add(
-        self, step: int, write: Callable[[Path], None], *, finite: bool, finished: bool, side_folder: Path | None = None
+        self,
+        step: int,
+        write: Callable[[Path], None],
+        *,
+        finite: bool,
+        finished: bool,
+        scores: dict[str, float],
+        side_folder: Path | None = None,
     ) -> Path:
-        entry, before = CheckpointEntry(_file_name(step), step, time.time(), finite, finished), self.entries
-        others = [old for old in before if old.file != entry.file]
+        entry = CheckpointEntry(self._file_for(step, scores), step, time.time(), finite, finished, scores=scores)
+        before, others = self.entries, [old for old in self.entries if old.file != entry.file]
         replaces = any(old.file == entry.file for old in self.checkpoints)
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
@@ -110,25 +111,31 @@ class Attempt:
             if replaces:
                 self._record([*others, entry])
         except BaseException:
-            self.entries = before
+            self.about.checkpoints = before
             raise
         for folder in _side_folders(self.folder / entry.file):
             _clear(folder, but_for_shards=folder == side_folder)
         return self.folder / entry.file
 
-    def prune(self, keep: int) -> list[Path]:
-        """Keep the newest `keep`, and the newest with finite weights. Return what was deleted."""
-        sound = self.checkpoints
-        kept = {*sound[-keep:], *[entry for entry in sound if entry.finite][-1:]} if keep else set()
-        doomed = [self.folder / entry.file for entry in self.entries if entry not in kept]
-        self.entries = [entry for entry in self.entries if entry in kept]
-        deleted = [path for path in doomed if _delete(path)]
-        for folder in (folder for path in doomed if not path.exists() for folder in _side_folders(path)):
-            _clear(folder)
-        return deleted
+    def remove(self, entries: Collection[CheckpointEntry]) -> None:
+        names = {entry.file for entry in entries}
+        self.about.checkpoints = [entry for entry in self.entries if entry.file not in names]
+        for path in (self.folder / name for name in names):
+            _delete(path)
+            for folder in () if path.exists() else _side_folders(path):
+                _clear(folder)
+
+    def pin(self, entry: CheckpointEntry) -> None:
+        """Keep a checkpoint that the user has been pointed to. Any process may, so it is not in attempt.json."""
+        with _log.ignoring(OSError, "pinning a checkpoint"):
+            (self.folder / _PIN).write_text(" ".join([*dict.fromkeys([*self.pinned(), entry.file])][-_MOST_PINNED:]))
+
+    def pinned(self) -> list[str]:
+        return (self.folder / _PIN).read_text().split() if (self.folder / _PIN).is_file() else []
 
     def mark_damaged(self, damaged: CheckpointEntry) -> None:
-        self.entries = [CheckpointEntry(**{**asdict(e), "damaged": True}) if e == damaged else e for e in self.entries]
+        marked = msgspec.structs.replace(damaged, damaged=True)
+        self.about.checkpoints = [marked if entry == damaged else entry for entry in self.entries]
 
     def clear_leftovers(self) -> None:
         for name in [_MANIFEST, *(entry.file for entry in self.entries)]:
@@ -136,8 +143,8 @@ class Attempt:
 
     def delete(self) -> None:
         self.clear_leftovers()
-        self.prune(0)
-        for name in (METRICS, OUTPUT, _MANIFEST, *(path.name for path in self.set_up_files())):
+        self.remove(self.entries)
+        for name in (METRICS, OUTPUT, _PIN, _MANIFEST, *(path.name for path in self.set_up_files())):
             _delete(self.folder / name)
         with _log.ignoring(OSError, "removing an attempt's folder"):
             self.folder.rmdir()
@@ -148,11 +155,17 @@ class Attempt:
     def save_manifest(self) -> None:
         self._record(self.entries)
 
+    def _file_for(self, step: int, scores: dict[str, float]) -> str:
+        """A checkpoint replaces one of the same step, unless that holds other weights, which were evaluated."""
+        taken = {entry.file for entry in self.checkpoints if entry.scores and entry.scores != scores}
+        names = (f"step-{step:06}{f'-{count}' * (count > 1)}.pt" for count in itertools.count(1))
+        return next(name for name in names if name not in taken)
+
     def _record(self, entries: list[CheckpointEntry]) -> None:
-        record = {"started": self.started, "cell": self.cell, "notebook": self.notebook}
+        record = msgspec.to_builtins(msgspec.structs.replace(self.about, checkpoints=entries))
         with replacing(self.folder / _MANIFEST) as temporary:
-            temporary.write_text(json.dumps({**record, "checkpoints": list(map(asdict, entries))}, indent=1))
-        self.entries = entries
+            temporary.write_text(json.dumps(record, indent=1))
+        self.about.checkpoints = entries
 
 
 class RunFolder:
@@ -187,31 +200,17 @@ class RunFolder:
         if self._lock:
             self._lock.release()
 
-    def start_attempt(self, cell: str, notebook: str) -> Attempt:
+    def new_attempt(self) -> Attempt:
+        """Nothing is written until `take_over`."""
         number = max((attempt.number for attempt in self.attempts()), default=0) + 1
-        return self.take_over(Attempt(self.path / f"attempt-{number:03}"), cell, notebook)
+        return Attempt(self.path / f"attempt-{number:03}", Manifest(time.time(), "", "", []))
 
-    def take_over(self, attempt: Attempt, cell: str, notebook: str) -> Attempt:
-        attempt.cell, attempt.notebook = cell, notebook
+    def take_over(self, attempt: Attempt) -> None:
         try:
             attempt.folder.mkdir(exist_ok=True)
             attempt.save_manifest()
         except OSError as error:
             raise self._unwritable(error) from None
-        return attempt
-
-    def retire_before(self, current: Attempt, source: Path | None) -> None:
-        """Of earlier attempts keep the last checkpoint of the latest few, and of the one that got furthest."""
-        earlier = [attempt for attempt in self.attempts() if attempt.number != current.number]
-        useful = [attempt for attempt in earlier if attempt.last]
-        furthest = max(reversed(useful), key=lambda attempt: attempt.checkpoints[-1].step, default=None)
-        for attempt in earlier:
-            if source and attempt.folder in (source, source.parent):
-                continue  # the user has just asked for it by name
-            if attempt is furthest or attempt in useful[-KEPT_ATTEMPTS:]:
-                attempt.prune(1)
-            else:
-                attempt.delete()
 
     def _unwritable(self, error: OSError) -> CheckpointError:
         return CheckpointError(
@@ -233,10 +232,6 @@ def size_of(checkpoint: Path) -> int:
     return sum(path.stat().st_size for path in files)
 
 
-def _file_name(step: int) -> str:
-    return f"step-{step:06}.pt"
-
-
 def _side_folders(checkpoint: Path) -> list[Path]:
     return list(checkpoint.parent.glob(f"{glob.escape(checkpoint.stem)}.{'[0-9a-f]' * 8}.shards"))
 
@@ -249,10 +244,6 @@ def _clear(side_folder: Path, *, but_for_shards: bool = False) -> None:
         side_folder.rmdir()
 
 
-def _delete(path: Path) -> bool:
-    try:
+def _delete(path: Path) -> None:
+    with _log.ignoring(OSError, "deleting a file"):
         path.unlink()
-    except OSError:
-        _log.ignored("deleting a file")
-        return False
-    return True

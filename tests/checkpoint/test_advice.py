@@ -8,6 +8,7 @@ from kernel import SETUP, loop
 from lab import Lab, assert_exact
 
 import interruptible_kernel as ik
+from interruptible_kernel._attempts.selection import named
 from interruptible_kernel._health import crashes
 
 BY_HAND = """
@@ -71,7 +72,7 @@ def test_the_attempt_that_a_fresh_start_passed_over_can_be_continued(tmp_path):
     lab = Lab(tmp_path, SETUP)
     lab.train(loop(1), stop_at=4)
     lab.train(loop(1), stop_at=1)
-    source = Path(re.search(r"`--from (.*?)`", lab.said)[1]).absolute()
+    source = named(re.search(r"`--from (.*?)`", lab.said)[1], lab.session.saver.folder.attempts(), None).path
     lab = Lab(tmp_path, SETUP)
     assert (lab.train(loop(1), source=source).control.step, lab.ticks) == (6, 2)
 

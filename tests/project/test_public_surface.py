@@ -31,17 +31,18 @@ def parameters(function):
 
 
 def test_the_package():
-    assert sorted(ik.__all__) == ["TrainingError", "get", "load", "log"]
+    assert sorted(ik.__all__) == ["TrainingError", "attempts", "get", "load", "log"]
     assert public(ik) == {*ik.__all__, "load_ipython_extension", "unload_ipython_extension"}
     assert [module.name for module in pkgutil.iter_modules(ik.__path__) if not module.name.startswith("_")] == []
     assert [parameters(function) for function in (ik.get, ik.load, ik.log)] == [["name=None"], ["path"], ["**"]]
+    assert parameters(ik.attempts) == ["name=None"]
     assert issubclass(ik.TrainingError, Exception)
 
 
 def test_a_run():
     methods = {name: parameters(member)[1:] for name in public(Run) if callable(member := getattr(Run, name))}
     assert methods == {**{name: [] for name in ("pause", "resume", "save", "stop", "finish")}, "wait": ["timeout=None"]}
-    assert public(Run) - methods.keys() == {"state", "step", "metrics", "error", "checkpoint", "verdict", "reasons"}
+    assert public(Run) - methods.keys() == {*"state step metrics error checkpoint best verdict reasons".split()}
     assert list(State) == ["running", "paused", "stopped", "finished", "failed"]
 
 
@@ -50,12 +51,15 @@ def test_the_flags_and_verbs():
         return " ".join(sorted(flag + "=" * bool(example) for flag, example in flags.items()))
 
     assert described(magics.CELL_FLAGS) == (
-        "--background --dir= --every= --exclude= --from= --isolate --keep= --nproc= --resume --retries= "
-        "--set= --skip-frozen --stall= --track="
+        "--background --best= --dir= --every= --exclude= --for= --from= --isolate --keep= --nproc= --on-nan= "
+        "--resume --retries= --set= --skip-frozen --stall= --track="
     )
     assert {verb: described(flags) for verb, flags in magics._VERB_FLAGS.items()} == {
-        **dict.fromkeys(["status", "pause", "wait", "doctor", "finish", "set"], ""),
-        **dict.fromkeys(["list", "save", "load", "clean"], "--dir="),
+        **dict.fromkeys(["pause", "wait", "doctor", "finish", "set", "help"], ""),
+        **dict.fromkeys(["status", "list", "save", "compare"], "--dir="),
+        "load": "--dir= --exclude= --only=",
+        "clean": "--dir= --dry-run",
+        "rewind": "--background --set=",
         "resume": "--background",
         "stop": "--force",
     }
@@ -64,8 +68,9 @@ def test_the_flags_and_verbs():
 def test_the_config_names_and_their_defaults():
     defaults = {name: trait.default() for name, trait in magics.TrainMagics.class_traits(config=True).items()}
     assert defaults == {
-        **dict.fromkeys(["every", "track", "exclude", "stall", "start_method"], ""),
-        "keep": 2,
+        **dict.fromkeys(["every", "track", "exclude", "stall", "start_method", "best", "disk_budget"], ""),
+        "keep": None,
+        "on_nan": "warn",
         "dir": "train_runs",
         "retries": 0,
         "isolate": False,

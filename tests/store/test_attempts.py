@@ -173,14 +173,14 @@ def test_nan_weights_never_push_out_the_last_finite_checkpoint(tmp_path):
     lab = Lab(tmp_path, SETUP)
     lab.plan = {tick: lambda: lab.session.saver.wait() for tick in range(20)}
     lab.plan[6] = lambda: lab["model"][4].bias.data.fill_(float("nan"))
-    lab.train(loop(2), every=Every(2, None))
+    lab.train(loop(2), every=Every(2, None), keep=2)
     assert names(tmp_path) == ["1:10", "1:12", "1:4"]
 
 
-def test_the_latest_attempts_and_the_furthest_are_kept_and_other_files_are_never_deleted(tmp_path):
+def test_over_the_budget_the_latest_attempts_and_the_furthest_are_kept_and_other_files_are_never_deleted(tmp_path):
     lab = Lab(tmp_path, SETUP)
     for stop_at in (9, 2, 3, 4, 5, 6):
-        lab.train(loop(2), stop_at=stop_at, every=Every(4, None))
+        lab.train(loop(2, "loss = None"), stop_at=stop_at, every=Every(4, None), disk_budget=1, track=("none",))
         (lab.session.control.checkpoint.path.parent / "step-000001.pt").write_text("mine")
     assert "An unfinished attempt (step 5) is on disk" in lab.said
     assert names(tmp_path) == ["1:1", "1:9", "2:1", "3:1", "3:3", "4:1", "4:4", "5:1", "5:5", "6:1", "6:4", "6:6"]

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.interactiveshell import InteractiveShell
 
 from ... import _text
+from ..._attempts import owners
 from ..._control import runs
 from ..._control.cell import Cell
 from ..._control.control import Control
@@ -24,8 +25,6 @@ from ..._errors import BadInput, Interrupted, TrainingError
 from ..._patches import replace_handler
 from ..._store.attempts import Attempt, RunFolder
 from .. import extension
-from ..magics import arguments
-from ..magics.magics import CELL_FLAGS
 from ..notebook import Notebook
 from ..plain_shell import PlainShell
 from . import ipynb
@@ -39,7 +38,7 @@ FINISHED, FAILED, REFUSED, STOPPED = 0, 1, 2, 75  # the last is EX_TEMPFAIL: try
 def run(path: Path, *, resume: bool) -> int:
     try:
         cells = ipynb.code_cells(path)
-        _check_names(cells, resume)
+        ids = ipynb.cell_ids(path)
     except BadInput as error:
         print(error, file=sys.stderr)
         return REFUSED
@@ -48,7 +47,7 @@ def run(path: Path, *, resume: bool) -> int:
     notebook = Headless(shell, command, resume)
     attach(shell, notebook)
     try:
-        return _run_cells(shell, notebook, cells)
+        return _run_cells(shell, notebook, cells, ids)
     finally:
         end_workers()
 
@@ -73,26 +72,9 @@ def is_a_training_cell(source: str) -> bool:
     return source.split()[:1] == ["%%train"]
 
 
-def _check_names(cells: dict[int, str], resume: bool) -> None:
-    first_use: dict[object, int] = {}
+def _run_cells(shell: InteractiveShell, notebook: Headless, cells: dict[int, str], ids: dict[int, str]) -> int:
     for number, source in cells.items():
-        magic, _, line = source.lstrip().partition("\n")[0].partition(" ")
-        given = arguments.parse(arguments.split(line), "%%train", CELL_FLAGS) if magic == "%%train" else None
-        if given and "--resume" not in given.flags:
-            name = given.words[0] if given.words else Options.name
-            if (first := first_use.setdefault((name, given.flags.get("--dir")), number)) != number:
-                text = (
-                    f"Cells {first} and {number} both train under the name `{name}`, so `--resume` cannot tell whose "
-                    "checkpoint is whose. Give each a name of its own, as in `%%train warmup`."
-                )
-                if resume:
-                    raise BadInput(text)
-                print(text, file=sys.stderr)
-
-
-def _run_cells(shell: InteractiveShell, notebook: Headless, cells: dict[int, str]) -> int:
-    for number, source in cells.items():
-        result = shell.run_cell(source, store_history=True)
+        result = shell.run_cell(source, store_history=True, cell_id=ids.get(number))
         error = result.error_before_exec or result.error_in_exec
         if isinstance(error, Interrupted) or (notebook.is_terminated and error is None):
             return STOPPED
@@ -106,7 +88,9 @@ def _run_cells(shell: InteractiveShell, notebook: Headless, cells: dict[int, str
 
 
 def _latest_attempt(options: Options) -> Attempt | None:
-    return next((one for one in reversed(RunFolder(options.run_folder).attempts()) if one.last), None)
+    """Of the cell that these options are for."""
+    attempts = owners.own(options.facts, "", RunFolder(options.run_folder).attempts())
+    return next((one for one in reversed(attempts) if one.last), None)
 
 
 def end_workers() -> None:
@@ -145,9 +129,7 @@ class Headless(Notebook):
         options = dataclasses.replace(options, command=self._command)
         if self._is_a_rank:  # torchrun has started the processes, and restarts them
             options = dataclasses.replace(options, isolate=False, ranks=0, retries=0)
-        run = super().start(
-            cell, self._resuming(options) if self._resumes and not continues else options, continues=continues
-        )
+        run = super().start(cell, options, continues=continues)
         self._before = run._control
         return run
 
@@ -162,7 +144,7 @@ class Headless(Notebook):
                 self._questions.answer()
             presenter.refresh()
             summary = presenter.take_summary()
-            if control.state is State.paused and control.save_error:
+            if control.needs_a_decision:
                 run._runner.force()
                 raise TrainingError(summary)
         return self._outcome(control, summary, was_interrupted=False)
@@ -177,15 +159,23 @@ class Headless(Notebook):
 
         return StoreRanks()
 
+    def _identified(self, cell: Cell, options: Options) -> Options:
+        if not self._resumes:
+            return super()._identified(cell, options)
+        identified = super()._identified(cell, dataclasses.replace(options, resume=True))
+        return self._resuming(dataclasses.replace(identified, resume=options.resume))
+
     def _resuming(self, options: Options) -> Options:
         attempt = _latest_attempt(options)
         if attempt is None:
             return dataclasses.replace(options, resume=True)
         before = self._before
-        above = _latest_attempt(before.options) if before and before.options.name != options.name else None
+        above = _latest_attempt(before.options) if before else None
         if before and above and attempt.checkpoints[-1].time < above.checkpoints[-1].time:
             print(f"The checkpoints of `{options.name}` are older than the result of `{before.options.name}` above it.")
             return options
         source = options.source
-        is_further = source and source.parent != attempt.folder != source and attempt.started > source.stat().st_mtime
+        is_further = (
+            source and source.parent != attempt.folder != source and attempt.about.started > source.stat().st_mtime
+        )
         return dataclasses.replace(options, resume=True, source=None if is_further else source)

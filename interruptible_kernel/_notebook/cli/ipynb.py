@@ -22,6 +22,11 @@ def code_cells(path: Path) -> dict[int, str]:
     return {number: source for number, source in sources.items() if source.strip()}
 
 
+def cell_ids(path: Path) -> dict[int, str]:
+    """Where the file has none, a cell's number stands in."""
+    return {number: str(cell.get("id") or f"number-{number}") for number, cell in enumerate(_read(path).cells, 1)}
+
+
 def _read(path: Path) -> nbformat.NotebookNode:
     try:
         content = json.loads(path.read_bytes())  # which sees to a BOM and to UTF-16

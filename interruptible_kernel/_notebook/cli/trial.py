@@ -59,6 +59,12 @@ class _Trial(headless.Headless):
             every=Every(None, None, stretches=False),
             keep=len(SAVES_AT) + 1,
             retries=0,
+            which="",
+            changes=(),
+            best=None,
+            finds_best=False,
+            duration=None,
+            pauses_on_nan=False,
             trial=SAVES_AT,
         )
         self.run = super().start(cell, options, continues=continues)

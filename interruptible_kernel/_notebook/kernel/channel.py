@@ -38,6 +38,10 @@ class Channel:
                 shell.events.register(event, callback)
                 undo.callback(shell.events.unregister, event, callback)
 
+    @property
+    def is_in_a_cell(self) -> bool:
+        return self._cell is not None
+
     def pump(self) -> None:
         if self.needs_pumping and threading.current_thread() is threading.main_thread():
             self._stream.flush()

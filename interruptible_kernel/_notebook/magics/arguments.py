@@ -32,7 +32,7 @@ def split(line: str) -> list[str]:
         raise BadInput(f"A quotation mark is not closed in: {_text.clip(line, 200)}") from None
 
 
-def parse(tokens: list[str], command: str, known: Mapping[str, str]) -> Arguments:
+def parse(tokens: list[str], command: str, known: Mapping[str, str], most_words: int = 1) -> Arguments:
     """`known` gives each flag an example of its value, or nothing if it takes none."""
     words, flags, pending = [], {}, list(tokens)
     while pending:
@@ -54,9 +54,10 @@ def parse(tokens: list[str], command: str, known: Mapping[str, str]) -> Argument
         if has_value and not known[flag]:
             raise BadInput(f"`{flag}` takes no value: write just `{flag}`.")
         flags[flag] = value
-    if len(words) > 1:
+    if len(words) > most_words:
         got = _text.names(map(_text.clip, words))
-        raise BadInput(f"`{command}` takes one name, and got {got}. Put quotes round a name or path with spaces.")
+        takes = "one name" if most_words == 1 else "a name and a checkpoint"
+        raise BadInput(f"`{command}` takes {takes}, and got {got}. Put quotes round a name or path with spaces.")
     return Arguments(words, flags)
 
 

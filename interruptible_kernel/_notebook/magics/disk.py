@@ -2,59 +2,87 @@
 
 from __future__ import annotations
 
-import time
+from collections.abc import Collection
 from pathlib import Path
 
 from ... import _log, _text
+from ..._attempts import cleaning, overview, selection
+from ..._attempts.notebooks import Filing
 from ..._control import runs
+from ..._control.goal import goal_of
 from ..._control.options import Options
-from ..._errors import BadInput, CheckpointError, ResumeRefused
-from ..._store.attempts import Attempt, RunFolder, size_of
+from ..._errors import CheckpointError, ResumeRefused
+from ..._store.attempts import Attempt, RunFolder
 
 
-def has_checkpoint(place: Options) -> bool:
-    return any(attempt.last for attempt in RunFolder(place.run_folder).attempts())
+def attempts_in(folder: Path) -> list[Attempt]:
+    with _log.ignoring(OSError, "reading a folder that may be someone else's"):
+        return RunFolder(folder).attempts()
+    return []
 
 
-def latest_name(place: Options) -> str:
-    times = {name: last.time for name, attempts in _runs(place).items() for a in attempts if (last := a.last)}
-    return max(times, key=times.__getitem__, default=place.name)
+def latest_name(filing: Filing) -> str | None:
+    times = {
+        name: attempt.last.time if attempt.last else attempt.about.started
+        for name, folder in filing.runs().items()
+        if (attempt := selection.latest(attempts_in(folder)))
+    }
+    return max(times, key=times.__getitem__, default=None)
 
 
-def listing(place: Options, name: str | None) -> str:
-    rows = [("run", "attempt", "step", "saved", "size", "state", "file")]
-    for run, attempts in _runs(place).items():
-        for attempt in attempts if name in (None, run) else ():
-            for entry in attempt.checkpoints:
-                path = attempt.folder / entry.file
-                state = ("finished" if entry.finished else "unfinished") + ("" if entry.finite else ", NaN weights")
-                when = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.time))
-                size = _text.size(size_of(path))
-                rows.append((run, str(attempt.number), f"{entry.step:,}", when, size, state, _text.path(path)))
-    if len(rows) == 1:
-        return f"There are no checkpoints in {_text.path(place.run_folder if name else place.run_folder.parent)}."
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+def listing(filing: Filing, place: Options, name: str | None) -> str:
+    attempts = [one for run, folder in filing.runs().items() if name in (None, run) for one in attempts_in(folder)]
+    files = overview.checkpoints(attempts)
+    parts = [overview.as_text(overview.comparison(attempts))] if attempts else []
+    if len(files) > 1:
+        parts.append(overview.as_text(files))
+    else:
+        parts.append(
+            f"There are no checkpoints in {_text.path(place.run_folder if name else place.run_folder.parent)}."
+        )
+    if others := [_text.path(path) for path in filing.without_a_notebook() if name in (None, path.name)]:
+        parts.append(
+            f"Runs of notebooks that were renamed or deleted; `%train load PATH` loads one:{_text.bullets(others)}"
+        )
+    return "\n\n".join(parts)
 
 
-def clean(place: Options) -> str:
-    folder, live = RunFolder(place.run_folder), runs.live()
-    if not folder.attempts():
-        return f"There is nothing of `{place.name}` in {_text.path(place.run_folder.parent)}."
-    if not (live and live._control.options.run_folder == place.run_folder):
-        folder.acquire()
+def clean(folder: Path, loaded: Collection[Path], *, is_dry_run: bool) -> str:
+    from ..._checkpoint.search import is_sound
+
+    run, live = RunFolder(folder), runs.live()
+    if not run.attempts():
+        return f"There is nothing of `{folder.name}` in {_text.path(folder.parent)}."
+    is_live = live is not None and live._control.options.run_folder == folder
+    if not (is_live or is_dry_run):
+        run.acquire()
     try:
-        attempts = folder.attempts()
-        kept = next((attempt for attempt in reversed(attempts) if attempt.last), attempts[-1])
-        lines = [_delete(attempt) for attempt in attempts if attempt.number < kept.number]
+        attempts = run.attempts()
+        in_use = [*loaded, *filter(None, [live.checkpoint, live.best, live._runner.output_file()] if live else [])]
+        kept = cleaning.kept(attempts, in_use, is_sound)
+        lines = [cleaning.describe(one) + ("" if is_dry_run else _delete(one)) for one in attempts if one not in kept]
     finally:
-        folder.release()
+        run.release()
+    reasons = ", ".join(f"{one.folder.name} ({kept[one]})" for one in attempts if one in kept)
     if not lines:
-        return f"`{place.name}` has no earlier attempts. Nothing was deleted."
-    return f"Deleted from {_text.path(place.run_folder)}:{_text.bullets(lines, 50)}\nKept {kept.folder.name}."
+        why = (
+            f"Each attempt of `{folder.name}` is needed: {reasons}"
+            if attempts[1:]
+            else f"`{folder.name}` has no earlier attempts"
+        )
+        return f"{why}. Nothing was deleted."
+    if is_dry_run:
+        return (
+            f"Would delete from {_text.path(folder)}:{_text.bullets(lines, 50)}\nWould keep {reasons}. Nothing was "
+            "deleted."
+        )
+    return f"Deleted from {_text.path(folder)}:{_text.bullets(lines, 50)}\nKept {reasons}."
 
 
-def load(path: Path, namespace: dict[str, object]) -> str:
+def load(
+    path: Path, namespace: dict[str, object], only: Collection[str], excluded: Collection[str]
+) -> tuple[Path, str]:
+    """Return the checkpoint, and what to tell the user."""
     from ..._checkpoint import search
     from ..._frameworks.adapters import describe_objects
     from ..._replay import loading
@@ -63,34 +91,39 @@ def load(path: Path, namespace: dict[str, object]) -> str:
         raise CheckpointError(f"There is no {_text.clip(_text.path(path), 300)}. {search.WHERE_TO_LOOK}")
     describe_objects()
     found = search.at_path(path, print)
+    skipped, grown = loading.to_leave_alone(found, namespace, only, excluded)
     try:
-        names, reasons = loading.load_into(found, namespace, strict=True)
+        names, reasons = loading.load_into(found, namespace, strict=True, skipped=skipped | grown)
     except ResumeRefused as error:
         code = f"import interruptible_kernel as ik; saved = ik.load({_text.path(found.path)!r})"
-        raise ResumeRefused(f"{error}\nNothing was changed. `{code}` gives the saved tensors as they are.") from None
+        raise ResumeRefused(
+            f"{str(error).replace('resumes without', 'loads without')}\nNothing was changed. `--only model` loads one "
+            f"variable, and `{code}` gives the saved tensors as they are."
+        ) from None
     names.sort(key=lambda name: name not in found.contents["objects"])
-    gaps = f"\nWhat differs:{_text.bullets(reasons)}" if reasons else ""
     half = " and half a step more" * found.saved_state.record.half_step
-    return f"Loaded step {found.step:,}{half} from {_text.path(found.path)} into {_text.names(names)}.{gaps}"
+    text = f"Loaded step {found.step:,}{half} from {_text.path(found.path)} into {_text.names(names) or 'nothing'}."
+    if grown:
+        text += (
+            f"\nLeft {_text.names(sorted(grown))} alone, since the checkpoint has less in "
+            f"{'them' if len(grown) > 1 else 'it'}. "
+            f"`--only {','.join(sorted(grown))}` loads {'them' if len(grown) > 1 else 'it'} all the same."
+        )
+    return found.path, text + (f"\nWhat differs:{_text.bullets(reasons)}" if reasons else "")
 
 
-def _runs(place: Options) -> dict[str, list[Attempt]]:
-    folder = place.run_folder.parent
-    try:
-        paths = sorted(folder.iterdir()) if folder.is_dir() else []
-    except OSError as error:
-        raise BadInput(f"Cannot read {_text.path(folder)}: {_text.cause(error)}.") from None
-    found = {}
-    for path in paths:
-        with _log.ignoring(OSError, "reading a folder that may be someone else's"):
-            found[path.name] = RunFolder(path).attempts()
-    return found
+def about_the_best(found: selection.Found, attempts: list[Attempt], current: Attempt) -> str:
+    """Its figure, and any other attempt's that is better."""
+    goal = goal_of(current.about.goal)
+    assert goal
+    text = f"Its {goal.metric} was {_text.number(found.entry.scores[goal.metric])}."
+    best = selection.best_among([selection.Found(one, entry) for one in attempts for entry in one.checkpoints], goal)
+    if best and goal.rank(best.entry.scores[goal.metric]) < goal.rank(found.entry.scores[goal.metric]):
+        value, path = _text.number(best.entry.scores[goal.metric]), _text.argument(_text.path(best.path))
+        text += f" {best.attempt} did better, with {value}: `%train load {path}`."
+    return text
 
 
 def _delete(attempt: Attempt) -> str:
-    sizes = [size_of(attempt.folder / entry.file) for entry in attempt.checkpoints]
-    reached = f"up to step {attempt.last.step:,}, {_text.size(sum(sizes))}" if attempt.last else "no checkpoint"
     attempt.delete()
-    return f"{attempt.folder.name} ({reached})" + (
-        ", except files that are not ours" if attempt.folder.exists() else ""
-    )
+    return ", except files that are not ours" * attempt.folder.exists()

@@ -2,45 +2,33 @@
 
 from __future__ import annotations
 
-import dataclasses
+import inspect
 from collections.abc import Callable
+from pathlib import Path
 
-import traitlets
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+from IPython.core.magic import cell_magic, line_magic, magics_class
+from IPython.display import display
 
 from ... import _text
+from ..._attempts import selection
 from ..._control import options as run_options
 from ..._control import runs
 from ..._control.advice import resume_line
 from ..._control.changes import parse_changes
-from ..._control.options import Options
 from ..._control.status import State
 from ..._errors import BadInput
 from ..notebook import Notebook
+from ..panel import from_disk
 from . import arguments, disk, doctor_output
 from .arguments import Arguments
 from .cells import prepare
+from .flags import CELL_FLAGS, Defaults, options_of
+from .places import Places
 
-CELL_FLAGS = {
-    "--background": "",
-    "--resume": "",
-    "--from": "PATH",
-    "--set": "lr=1e-4,weight_decay=0",
-    "--every": "5m",
-    "--keep": "3",
-    "--dir": "PATH",
-    "--track": "loss,acc",
-    "--exclude": "cache,logits",
-    "--skip-frozen": "",
-    "--stall": "2m",
-    "--isolate": "",
-    "--retries": "2",
-    "--nproc": "2",
-}
-_KEPT_FLAGS = ("--every", "--keep", "--track", "--exclude", "--skip-frozen", "--stall", "--retries")
 _VERB_FLAGS: dict[str, dict[str, str]] = {
-    "status": {},
+    "status": {"--dir": "PATH"},
+    "compare": {"--dir": "PATH"},
     "list": {"--dir": "PATH"},
     "pause": {},
     "resume": {"--background": ""},
@@ -49,37 +37,29 @@ _VERB_FLAGS: dict[str, dict[str, str]] = {
     "set": {},
     "save": {"--dir": "PATH"},
     "wait": {},
-    "load": {"--dir": "PATH"},
-    "clean": {"--dir": "PATH"},
+    "rewind": {"--set": CELL_FLAGS["--set"], "--background": ""},
+    "load": {"--dir": "PATH", "--only": "model,opt", "--exclude": "results,history"},
+    "clean": {"--dir": "PATH", "--dry-run": ""},
     "doctor": {},
+    "help": {},
 }
+_MOST_WORDS = {"load": 2, "rewind": 2, "compare": 1000}
 
 
 @magics_class
-class TrainMagics(Magics):
-    """The two magics, and their `%config` defaults."""
-
-    every = traitlets.CUnicode(
-        "", help="The default for --every. Empty: each minute, stretched to cost under 1%.", config=True
-    )
-    keep = traitlets.Int(2, min=1, help="The default for --keep.", config=True)
-    dir = traitlets.CUnicode(run_options.DEFAULT_FOLDER, help="The default for --dir.", config=True)
-    track = traitlets.Unicode("", help="The default for --track.", config=True)
-    exclude = traitlets.Unicode("", help="The default for --exclude.", config=True)
-    stall = traitlets.CUnicode("", help="The default for --stall. Empty: adapts to the run's pace.", config=True)
-    isolate = traitlets.Bool(False, help="Whether %%train trains in a child process.", config=True)
-    retries = traitlets.Int(0, min=0, help="The default for --retries, with --isolate or --nproc.", config=True)
-    start_method = traitlets.Enum(
-        ["", "fork", "spawn"], "", help="How child processes start. Empty: by fork where that is safe.", config=True
-    )
-    background = traitlets.Bool(False, help="Whether %%train returns at once.", config=True)
+class TrainMagics(Defaults):
+    """The two magics."""
 
     def __init__(self, shell: InteractiveShell, notebook: Notebook) -> None:
         super().__init__(shell)
-        self._shell, self._notebook = shell, notebook
+        self._shell, self._notebook, self._places = shell, notebook, Places(notebook, self)
+        self._loaded: set[Path] = set()  # by `%train load`, so `clean` leaves them
 
     def tell_of_crashes(self) -> None:
-        self._notebook.crash_notices.tell_of_crashes(self._place(Arguments([], {})))
+        self._notebook.crash_notices.tell_of_crashes(self._places.named(Arguments([], {})))
+
+    def run_folders(self) -> list[Path]:
+        return list(self._places.folders(Arguments([], {})).values())
 
     @cell_magic("train")  # type: ignore[arg-type]
     def train_cell(self, line: str, cell: str) -> object:
@@ -88,10 +68,14 @@ class TrainMagics(Magics):
         %%train [NAME] [options]
 
         --background    return at once; by default the cell waits
-        --resume        continue from this run's newest checkpoint
-        --from PATH     continue from that checkpoint
-        --every N       checkpoint every N steps, or by time (90s, 5m, 1.5h), or off
-        --keep N        checkpoints kept for this attempt (2)
+        --resume        continue from this cell's newest checkpoint
+        --from WHICH    continue from a checkpoint: best, a step, attempt-2, or a path
+        --set lr=1e-4   with either: optimizer settings from here on
+        --best METRIC   keep the checkpoint at which it was best; min:NAME, max:NAME or off
+        --for T         stop, with a checkpoint, after T (90s, 20m, 1.5h)
+        --on-nan pause  pause when the loss is not finite; by default only warn
+        --every N       checkpoint every N steps, by epochs (1epoch), by time (90s, 5m), or off
+        --keep N        keep only the newest N checkpoints, or all; by default older ones are thinned out
         --dir PATH      where runs are kept (train_runs)
         --track a,b     variables to chart
         --exclude a,b   variables to leave out of checkpoints
@@ -102,7 +86,7 @@ class TrainMagics(Magics):
         --retries N     with either: after a crash, resume up to N times
         """
         given = arguments.parse(arguments.split(line), "%%train", CELL_FLAGS)
-        options = self._options(given)
+        options = options_of(given, self, self._places.named(given))
         with self._notebook.taking_interrupts():
             run = self._notebook.start(prepare(self._shell, line, cell), options)
             return self._wait_unless("--background" in given.flags or self.background, run)
@@ -111,19 +95,27 @@ class TrainMagics(Magics):
     def train_line(self, line: str) -> object:
         """Control a run. NAME defaults to the latest.
 
-        %train status [NAME]                 the panel again
+        %train status [NAME]                 the panel again, also after a restart
         %train pause | save | wait [NAME]
         %train resume [NAME] [--background]
+        %train finish [NAME]                 end the training here, and run the rest of its cell
         %train stop [NAME] [--force]
+        %train set [NAME] lr=1e-4            change an optimizer's setting from the next step
+        %train rewind [NAME] [WHICH] [--set lr=1e-4] [--background]
+                                             go back to best, a step or attempt-2; by default, one checkpoint
         %train save [NAME] --dir PATH        save there from now on
-        %train list | clean [NAME]           attempts and checkpoints on disk
-        %train load [NAME or PATH]           a checkpoint's state into the notebook's objects
+        %train list [NAME]                   attempts, with their figures, settings and checkpoints
+        %train compare [NAME ...]            attempts' curves on common axes
+        %train load [NAME] [WHICH] [--only a,b] [--exclude a,b]
+                                             a checkpoint's state into the notebook's objects
+        %train clean [NAME] [--dry-run]      delete earlier attempts
         %train doctor [LOADER]               check the machine, or find what is wrong with a loader
         """
         if line.split()[:1] == ["doctor"]:
             self._doctor(line.strip().removeprefix("doctor").strip())
             return None
         verb, *rest = arguments.split(line) or ["status"]
+        verb = "help" if verb in ("--help", "-h", "?") else verb
         if verb == "set":
             self._set(line.strip().removeprefix("set"))
             return None
@@ -133,7 +125,7 @@ class TrainMagics(Magics):
                 advice = f"To train, write `%%train {line}`, with two percent signs, on the first line of the cell."
             raise BadInput(f"`%train` has no verb `{verb}`. {advice}")
         handle: Callable[[Arguments], object] = getattr(self, f"_{verb}")
-        return handle(arguments.parse(rest, f"%train {verb}", _VERB_FLAGS[verb]))
+        return handle(arguments.parse(rest, f"%train {verb}", _VERB_FLAGS[verb], _MOST_WORDS.get(verb, 1)))
 
     @line_magic("%train")  # type: ignore[arg-type]
     def misplaced(self, line: str) -> None:
@@ -142,62 +134,13 @@ class TrainMagics(Magics):
             "`%%train` has to be the very first line of its cell. Move what is above it, comments too, below it."
         )
 
-    def _options(self, given: Arguments) -> Options:
-        flags = given.flags
-        every = flags.get("--every", self.every)
-        source = run_options.parse_path(flags["--from"]) if "--from" in flags else None
-        if source and not source.exists():
-            shown, listing = _text.clip(_text.path(source), 300), run_options.verb_line("list", self._place(given))
-            raise BadInput(f"There is no {shown}. `{listing}` shows the checkpoints on disk.")
-        isolate = "--isolate" in flags or self.isolate
-        ranks = run_options.parse_count("--nproc", flags["--nproc"], 1, most=1024) if "--nproc" in flags else 0
-        if "--set" in flags and not (source or "--resume" in flags):
-            raise BadInput("`--set` needs `--resume` or `--from`. For a new run, change the setting in your code.")
-        if "--retries" in flags and not (isolate or ranks):
-            raise BadInput("`--retries` needs `--isolate` or `--nproc`: a crash in a thread takes the kernel with it.")
-        return dataclasses.replace(
-            self._place(given),
-            isolate=isolate,
-            ranks=ranks,
-            retries=run_options.parse_count("--retries", flags.get("--retries", str(self.retries)), 0),
-            other_flags=tuple(
-                flag + f" {_text.argument(flags[flag])}" * bool(CELL_FLAGS[flag])
-                for flag in _KEPT_FLAGS
-                if flag in flags
-            ),
-            start_method=self.start_method,
-            resume="--resume" in flags,
-            source=source,
-            changes=parse_changes(flags["--set"]) if "--set" in flags else (),
-            skips_frozen="--skip-frozen" in flags,
-            every=run_options.parse_every(every) if every else Options.every,
-            stall=run_options.parse_stall(stall) if (stall := flags.get("--stall", self.stall)) else None,
-            keep=run_options.parse_count("--keep", flags.get("--keep", str(self.keep)), 1),
-            track=run_options.parse_variables("--track", flags.get("--track", self.track)),
-            exclude=frozenset(run_options.parse_variables("--exclude", flags.get("--exclude", self.exclude))),
-        )
-
-    def _place(self, given: Arguments) -> Options:
-        file = self._notebook.file()
-        name = run_options.check_name(given.words[0]) if given.words else Options.name
-        return Options(
-            name, run_options.parse_path(given.flags.get("--dir", self.dir)), run_options.notebook_folder(file), file
-        )
-
-    def _place_on_disk(self, given: Arguments) -> Options:
-        """Where the named or latest run keeps its files, whether or not this kernel ran it."""
-        run = runs.find(given.words[0] if given.words else None)
-        if run and "--dir" not in given.flags:
-            return run._control.options
-        place = self._place(given)
-        return place if given.words else dataclasses.replace(place, name=disk.latest_name(place))
-
-    def _run(self, given: Arguments) -> runs.Run:
+    def _run(self, given: Arguments, flag: str = "--resume") -> runs.Run:
         name = given.words[0] if given.words else None
-        if runs.find(name) is None and disk.has_checkpoint(place := self._place_on_disk(given)):
+        if runs.find(name) is None and (found := self._places.on_disk(given)).current:
             raise BadInput(
-                f"`{place.name}` has not run in this kernel, but has a checkpoint on disk. Run your set-up cells, then "
-                f"the training cell with `{resume_line(place)}`."
+                f"`{found.place.name}` has not run in this kernel, but has a checkpoint on disk. Run your set-up "
+                "cells, "
+                f"then the training cell with `{resume_line(found.place).replace('--resume', flag)}`."
             )
         return runs.get(name)
 
@@ -209,12 +152,34 @@ class TrainMagics(Magics):
         return run if run.state._is_live else None
 
     def _status(self, given: Arguments) -> None:
-        if given.words or runs.find(None):
-            self._notebook.show(self._run(given))
+        if "--dir" not in given.flags and (run := runs.find(given.words[0] if given.words else None)):
+            self._notebook.show(run)
+        elif (found := self._places.on_disk(given)).attempts:
+            shown = max(found.attempts, key=lambda one: one.last.time if one.last else one.about.started)
+            display(from_disk.status(found.attempts, shown), raw=True)
+            if text := from_disk.what_next(found.attempts, shown, found.place):
+                print(text)
+        elif given.words:
+            raise self._places.no_such_run(given.words[0], given)
         else:
-            print(
-                "No run has started in this kernel. Put `%%train` above your loop; `%train list` shows what is on disk."
-            )
+            print("No run has started in this kernel, and none is on disk. Put `%%train` above your loop.")
+
+    def _compare(self, given: Arguments) -> None:
+        folders = self._places.folders(given)
+        if unknown := [name for name in given.words if name not in folders]:
+            raise self._places.no_such_run(unknown[0], given)
+        attempts = [] if given.words else self._places.on_disk(given).attempts
+        if len(attempts) < 2:
+            attempts = [
+                one for name in dict.fromkeys(given.words or folders) for one in disk.attempts_in(folders[name])
+            ]
+        if attempts:
+            display(from_disk.comparison(attempts), raw=True)
+        else:
+            print("There are no attempts on disk to compare.")
+
+    def _help(self, given: Arguments) -> None:
+        print(inspect.getdoc(self.train_cell), inspect.getdoc(self.train_line), sep="\n\n")
 
     def _pause(self, given: Arguments) -> None:
         if run := self._live_run(given, "pause"):
@@ -281,20 +246,58 @@ class TrainMagics(Magics):
                 )
             )
 
+    def _rewind(self, given: Arguments) -> object:
+        changes = parse_changes(given.flags["--set"]) if "--set" in given.flags else ()
+        given, which = self._places.without_which(given)
+        run = self._run(
+            given, f"--from {_text.argument(which or 'STEP')}" + f" --set {given.flags.get('--set')}" * bool(changes)
+        )
+        found = self._places.on_disk(given)
+        source = self._places.existing_path(which)
+        if source is None:
+            attempts, current = found.attempts, found.current
+            chosen = (
+                selection.named(which, attempts, current) if which else selection.before(run.step, attempts, current)
+            )
+            chosen.attempt.pin(chosen.entry)  # the stop's own checkpoint must not push it out
+            source = chosen.path
+        with self._notebook.taking_interrupts():
+            self._notebook.rewind(run, source, changes)
+            return self._wait_unless("--background" in given.flags, run)
+
     def _list(self, given: Arguments) -> None:
-        print(disk.listing(self._place_on_disk(given), given.words[0] if given.words else None))
+        place = self._places.on_disk(given).place
+        print(disk.listing(self._places.filing(place), place, given.words[0] if given.words else None))
 
     def _clean(self, given: Arguments) -> None:
-        print(disk.clean(self._place_on_disk(given)))
+        found = self._places.on_disk(given)
+        if found.folder:
+            print(disk.clean(found.folder, self._loaded, is_dry_run="--dry-run" in given.flags))
+        else:
+            print(
+                f"There is nothing of `{found.place.name}` in {_text.path(found.place.run_folder.parent)} from this "
+                "notebook."
+            )
 
     def _load(self, given: Arguments) -> None:
-        word = given.words[0] if given.words else ""
-        is_path = any(mark in word for mark in "/\\") or word.endswith(".pt")
         if (live := runs.live()) and live.state is State.running:
             raise BadInput("A run is training these objects right now. Pause or stop it first: `%train pause`.")
-        print(
-            disk.load(
-                run_options.parse_path(word) if is_path else self._place_on_disk(given).run_folder,
-                self._notebook.namespace,
-            )
+        only, excluded = (
+            run_options.parse_variables(flag, given.flags.get(flag, "")) for flag in ("--only", "--exclude")
         )
+        given, which = self._places.without_which(given)
+        path, more = self._places.existing_path(which), ""
+        if path is None:
+            found = self._places.on_disk(given)
+            if not (found.folder and found.current):
+                raise self._places.no_such_run(found.place.name, given)
+            path = found.current.folder if runs.find(found.place.name) and found.current.last else found.folder
+            if which:
+                chosen = selection.named(which, found.attempts, found.current)
+                path = chosen.path
+                more = (
+                    f"\n{disk.about_the_best(chosen, found.attempts, found.current)}" if which.lower() == "best" else ""
+                )
+        loaded, text = disk.load(path, self._notebook.namespace, only, excluded)
+        self._loaded.add(loaded)
+        print(text + more)

@@ -20,17 +20,30 @@ def whole(status: Status) -> str:
     return f'{STYLE}<div class="ik-panel tex2jax_ignore mathjax_ignore">{head(status)}{body(status)}</div>'
 
 
+def comparison(table: list[tuple[str, ...]], charts: list[str], note: str) -> str:
+    rows = "".join(
+        "<tr>" + "".join(f"<{tag}>{chart.plain(cell)}</{tag}>" for cell in row) + "</tr>"
+        for tag, row in zip(["th"] + ["td"] * len(table), table, strict=False)
+    )
+    return (
+        f'{STYLE}<div class="ik-panel tex2jax_ignore mathjax_ignore"><div class="ik-table"><table>{rows}</table></div>'
+        f'<div class="ik-charts">{"".join(charts)}</div>{note and _facts([("", note)], "ik-facts ik-foot")}</div>'
+    )
+
+
 def head(status: Status) -> str:
-    tone = "stalled" if status.activity == "stalled" else status.state.value
+    tone = "stalled" if status.activity == "stalled" else "failed" if status.divergence else status.state.value
     facts = [
         ("step", f"{status.step:,}"),
         ("speed", summary.speed(status) if status.state is State.running else ""),
         ("elapsed", _text.duration(status.elapsed)),
         ("left", summary.left(status)),
+        ("best", chart.plain(summary.best(status))),
     ]
-    alerts = [_alert("paused", warning) for warning in status.warnings] + [_alert("failed", status.error)] * bool(
-        status.error
-    )
+    divergence = status.divergence
+    alerts = [_alert("paused", one) for one in status.warnings if not (divergence and one.startswith(divergence.what))]
+    alerts += [_alert("failed", f"{divergence.what}\n{divergence.way_back}")] if divergence else []
+    alerts += [_alert("failed", status.error)] * bool(status.error)
     if status.is_overdue:
         alerts.append(
             _alert("paused", "The step has not ended yet. Force gives up on it, and keeps the last checkpoint.")
@@ -60,6 +73,7 @@ def body(status: Status) -> str:
         facts.append(("waiting for data", f"{status.waiting_share:.0%}"))
     if status.curves:
         facts += [("▲", "checkpoint")] * bool(status.saved_at) + [("┊", "resumed")] * bool(status.resumed_at)
+        facts += [("★", "best")] * bool(status.best) + [("━", "before the rewind")] * bool(status.abandoned)
     return chart.charts(status) + _facts(facts, "ik-facts ik-foot")
 
 

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from html import escape
 
 from ... import _text
-from ..._control.status import Curve, Status
-from .summary import number
+from ..._control.status import Curve, Point, Status
+from ..._text import number
 
 _MOST_CHARTS = 6
 # Told apart by their dashes as well as their colours, which show on light and dark.
 _PENS = (("#2b87db", ""), ("#e8790c", "5 3"), ("#1fa37a", "1.5 3"), ("#c464b4", "8 3 2 3"))
+_MORE_PENS = (("#d64545", "3 2"), ("#8a8a8a", "10 3"), ("#a8a000", "1.5 2 5 2"), ("#00a5bd", "6 6"))
+MOST_OVERLAID = len(_PENS + _MORE_PENS)
 _FAMILIES = (re.compile("loss", re.I), re.compile(r"(^|[_./ ])acc", re.I))
 
 
@@ -33,9 +36,25 @@ def charts(status: Status) -> str:
     return drawn and f'<div class="ik-charts">{drawn}</div>' + (rest and f'<div class="ik-legend">{rest}</div>')
 
 
-def _chart(curves: list[Curve], status: Status) -> str:
-    last_step = max(status.step, 1, *(curve.points[-1].step for curve in curves if curve.points))
-    y, y_ticks = _vertical_axis(curves)
+def overlay(metric: str, curves: list[Curve | None]) -> str:
+    """One metric of several attempts. Each keeps its pen from chart to chart, whichever are missing."""
+    pens = [pen for pen, curve in zip(_PENS + _MORE_PENS, curves, strict=False) if curve]
+    return _chart([curve for curve in curves if curve], Status(metric), pens, metric)
+
+
+def _chart(curves: list[Curve], status: Status, pens: Sequence[tuple[str, str]] = _PENS, metric: str = "") -> str:
+    """With a `metric`, the curves are named after their attempts."""
+    abandoned = {old.name: old for old in status.abandoned if any(old.name == curve.name for curve in curves)}
+    ends = [curve.points[-1].step for curve in (*curves, *abandoned.values()) if curve.points]
+    last_step = max(
+        status.step, 1, *ends, *(step for one in (*curves, *abandoned.values()) for step in one.not_finite[:1])
+    )
+    # A branch that blew up must not flatten the one that counts, so it runs off the top instead.
+    highest = 2 * max((point.high for curve in curves for point in curve.points), default=math.inf)
+    in_view = [point for old in abandoned.values() for point in old.points if point.high <= highest]
+    y, y_ticks = _vertical_axis(
+        [point for curve in curves for point in curve.points] + in_view, metric or curves[0].name
+    )
 
     def x(step: float) -> float:
         return 1000 * step / last_step
@@ -49,14 +68,20 @@ def _chart(curves: list[Curve], status: Status) -> str:
         f'<span class="ik-mark" style="left:{x(step) / 10:.1f}%">▲</span>' for step in sorted(set(status.saved_at))
     ]
     legend = []
-    for curve, (colour, dashes) in zip(curves, _PENS, strict=False):
-        paths += _lines(curve, x, y, colour, dashes)
+    for curve, (colour, dashes) in zip(curves, pens, strict=False):
+        if old := abandoned.get(curve.name):
+            paths.append(f'<g class="ik-abandoned">{_branch(old, curve, x, y, dashes)}</g>')
+        paths += _lines(dataclasses.replace(curve, name=metric or curve.name), x, y, colour, dashes)
+        if (best := status.best) and best.goal.metric == curve.name:
+            place = f"left:{x(best.step) / 10:.1f}%;top:{y(best.value) / 10:.1f}%"
+            labels.append(f'<span class="ik-best" style="{place}" title="best: {escape(str(best))}">★</span>')
         labels += [
             f'<span class="ik-bad" style="left:{x(s) / 10:.1f}%;top:0;transform:translateX(-50%)">✕</span>'
             for s in curve.not_finite
         ]
         legend.append(_label(curve, f'<svg viewBox="0 0 16 8">{_path("M0 4H16", colour, 2, dashes)}</svg>'))
-    title = escape(", ".join(curve.name for curve in curves))
+    title = escape(metric or ", ".join(curve.name for curve in curves))
+    legend[:0] = [f'<b class="ik-title">{plain(_text.clip(metric, 40))}</b>'] * bool(metric)
     return (
         f'<div class="ik-chart"><div class="ik-legend">{"".join(legend)}</div><div class="ik-plot">'
         f'<svg viewBox="0 0 1000 1000" preserveAspectRatio="none" role="img" aria-label="{title} by step">'
@@ -98,6 +123,13 @@ def _lines(
     return [_path(raw, colour, 1, more="opacity:.3"), _path(through(smoothed), colour, 1.75, dashes)]
 
 
+def _branch(old: Curve, kept: Curve, x: Callable[[float], float], y: Callable[[float], float], dashes: str) -> str:
+    """From the last point that the two have in common."""
+    shared = [point for point in kept.points if old.points and point.step < old.points[0].step]
+    line = " ".join(f"{x(point.step):.0f} {y(point.mean):.0f}" for point in (*shared[-1:], *old.points))
+    return line and _path(f"M{line}", "var(--ik-quiet)", 1.5, dashes)
+
+
 def _smoothed(values: list[float]) -> list[float]:
     """A centred mean, which narrows at the ends so that it does not lag."""
     reaches = (min(len(values) // 40 + 1, place, len(values) - place + 1) for place in range(len(values)))
@@ -110,13 +142,12 @@ def _path(data: str, colour: str, width: float, dashes: str = "", more: str = ""
     return data and f'<path d="{data}" style="stroke:{colour};stroke-width:{width};{dashed}{more}"/>'
 
 
-def _vertical_axis(curves: list[Curve]) -> tuple[Callable[[float], float], list[float]]:
-    points = [point for curve in curves for point in curve.points]
+def _vertical_axis(points: list[Point], name: str) -> tuple[Callable[[float], float], list[float]]:
     low, high = min((p.low for p in points), default=0.0), max((p.high for p in points), default=1.0)
-    if low > 0 and high > 100 * min(p.mean for p in points) and curves[0].name != "lr":
+    if low > 0 and high > 100 * min(p.mean for p in points) and name != "lr":
         bottom, top = math.log10(low), math.log10(high)
         powers = range(math.ceil(bottom), math.floor(top) + 1)
-        return lambda v: 1000 * (top - math.log10(max(v, low))) / (top - bottom), [
+        return lambda v: 1000 * (top - math.log10(min(high, max(v, low)))) / (top - bottom), [
             10.0**p for p in powers[:: len(powers) // 4 + 1]
         ]
     low, high = max(low, -1e300), min(high, 1e300)

@@ -11,7 +11,7 @@ import queue
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from IPython.core.interactiveshell import InteractiveShell
 
@@ -34,9 +34,17 @@ class Presenter:
     """Its lock lets one thread draw at a time: its own, or a waiting cell's."""
 
     def __init__(
-        self, shell: InteractiveShell, run: Run, route: Route, channel: Channel, tracebacks: Tracebacks
+        self,
+        shell: InteractiveShell,
+        run: Run,
+        route: Route,
+        channel: Channel,
+        tracebacks: Tracebacks,
+        switch: Callable[[], None],
     ) -> None:
+        """`switch` is for the button that continues an earlier attempt."""
         self.route = route
+        self.is_superseded = False  # another run takes its place, so its stop is no news
         self.is_released = False  # by the Background button
         self._shell, self._control, self._channel, self._tracebacks = shell, run._control, channel, tracebacks
         self._is_rank_zero = run._runner.is_rank_zero
@@ -55,7 +63,7 @@ class Presenter:
         if self._control.state._is_live:
             # nbconvert and its like allow no input, and have nobody to click.
             if self._kernel and getattr(self._kernel, "_allow_stdin", True):
-                self._panel = Panel(run._runner, self._release)
+                self._panel = Panel(run._runner, self._release, switch)
                 channel.comm_ids |= self._panel.comm_ids
             self._control.on_change.append(lambda: self._wake.put(None))
             threading.Thread(target=self._keep_up, name="train-panel", daemon=True).start()
@@ -64,10 +72,10 @@ class Presenter:
     def has_buttons(self) -> bool:
         return self._panel is not None and self._channel.works
 
-    def show(self) -> None:
-        """In the cell that is running."""
+    def show(self, route: Route | None = None) -> None:
+        """By default, in the cell that is running."""
         with self._lock:
-            self._show(Route(self._kernel))
+            self._show(route or Route(self._kernel))
 
     def move_to_this_cell(self) -> None:
         before = self.route.parent
@@ -93,7 +101,7 @@ class Presenter:
             if only not in (None, self._control.state):
                 return ""
             is_new, self._announced = self._announced != self._control.transitions, self._control.transitions
-            return self._control.summary if is_new else ""
+            return self._control.summary if is_new and not self.is_superseded else ""
 
     def refresh(self) -> None:
         with self._lock, _log.ignoring(Exception, "drawing the panel"):
@@ -136,7 +144,9 @@ class Presenter:
     def _announce(self) -> None:
         control, is_new = self._control, self._announced != self._control.transitions
         if text := self.take_summary():
-            self.route.say(text, is_warning=control.state is State.failed or control.save_error is not None)
+            self.route.say(
+                text, is_warning=bool(control.state is State.failed or control.save_error or control.divergence)
+            )
         with _log.ignoring(Exception, "showing a background run's outcome"):
             if is_new and control.state is State.failed and control.error:
                 self.route.say(self._tracebacks.as_text(control.error, control.traceback), is_warning=True)

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import math
 import time
 
 from ... import _text
 from ..._control.status import State, Status
 
 
-def number(value: float) -> str:
-    if not math.isfinite(value):
-        return "NaN" if math.isnan(value) else f"{'-' * (value < 0)}inf"
-    if value and not 1e-3 <= abs(value) < 1e6:
-        mantissa, exponent = f"{value:.2e}".split("e")
-        return f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}"
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-
-
 def state(status: Status) -> str:
-    return status.activity if status.activity not in ("", "ending") else status.state.value
+    if status.activity not in ("", "ending"):
+        return status.activity
+    if status.divergence:
+        return "diverged" if status.state is State.finished else f"{status.state.value}, diverged"
+    return status.state.value
+
+
+def best(status: Status) -> str:
+    return str(status.best) if status.best else status.best_note
 
 
 def speed(status: Status) -> str:
@@ -40,14 +38,24 @@ def saved(status: Status) -> str:
 
 
 def line(status: Status) -> str:
-    values = [f"{curve.name} {number(curve.last)}" for curve in status.curves[:4]]
+    values = [f"{curve.name} {_text.number(curve.last)}" for curve in status.curves[:4]]
     pace = [speed(status), left(status) and f"{left(status)} left"] if status.state is State.running else []
     return f"{status.name}: " + " · ".join(filter(None, [state(status), status.position, *values, *pace]))
 
 
 def paragraph(status: Status) -> str:
     where = f" · {_text.path(status.checkpoint.path)}" if status.checkpoint else ""
-    return "\n".join(filter(None, [line(status), f"checkpoint: {saved(status)}{where}", status.error]))
+    return "\n".join(
+        filter(
+            None,
+            [
+                line(status),
+                f"checkpoint: {saved(status)}{where}",
+                best(status) and f"best: {best(status)}",
+                status.error,
+            ],
+        )
+    )
 
 
 def _age(seconds: float) -> str:

@@ -16,7 +16,7 @@ from . import card
 class Panel:
     """The widgets of one run."""
 
-    def __init__(self, runner: Runner, go_to_background: Callable[[], None]) -> None:
+    def __init__(self, runner: Runner, go_to_background: Callable[[], None], switch: Callable[[], None]) -> None:
         self._control = runner.control
         self._was_clicked = False
         self._buttons = {
@@ -28,6 +28,7 @@ class Panel:
             "Stop": self._button("Stop", "stop", "Finish the step, checkpoint and end the cell", runner.stop),
             "Save": self._button("Save", "save", "Write a checkpoint now", runner.save),
             "Background": self._button("Background", "share", "Free the notebook; training goes on", go_to_background),
+            "Continue": self._button("Continue", "history", "Stop this run, and go on with the unfinished one", switch),
             "Force": self._button("Force", "bolt", "Give up on the current step, without a checkpoint", runner.force),
         }
         self._buttons["Force"].button_style = "danger"
@@ -60,11 +61,15 @@ class Panel:
             "Stop": is_open,
             "Save": is_open and status.activity != "saving",
             "Background": is_open and is_waiting,
+            "Continue": is_open and status.continuable is not None,
             "Force": status.is_overdue,
         }
         for name, button in self._buttons.items():
             button.disabled = not enabled[name]
-        self._buttons["Force"].layout.display = None if status.is_overdue else "none"
+        for name in ("Continue", "Force"):
+            self._buttons[name].layout.display = None if enabled[name] else "none"
+        if status.continuable:
+            self._buttons["Continue"].description = f"Continue from step {status.continuable.step:,} instead"
         self._row.layout.display = None if status.state._is_live else "none"
         self._head.value = card.head(status)
         if with_charts:

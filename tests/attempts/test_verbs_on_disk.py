@@ -1,0 +1,92 @@
+"""list, compare, status, load and clean, on a sweep and on the folders of format 1."""
+
+import shutil
+
+import pytest
+from kernel import SETUP, loop
+from lab import HERE
+
+CELL = loop(2) + "    val_loss = abs(LR - 0.02) + epoch\n    curve.append(val_loss)\nresults[LR] = val_loss\n"
+
+
+def sweep(kernel, *rates, line=""):
+    kernel.must("results = {}")
+    for rate in rates:
+        kernel.must(
+            f"LR = {rate}\nNOTE = '<img src=x>'\nAPI_TOKEN = 'hidden'\ncurve = []{SETUP.replace('ers())', 'ers(), LR)')}"
+        )
+        kernel.must(f"%%train {line}\nAPI_TOKEN, NOTE\n{CELL}")
+
+
+def numbers(kernel):
+    return kernel.value("[row['attempt'] for row in ik.attempts()]")
+
+
+def test_a_sweep_is_listed_compared_and_shown_after_a_restart(kernel):
+    sweep(kernel, 0.01, 0.02, 0.04, line="--best val_loss")
+    kernel.reset(kernel.folder)
+    head, *rows = kernel.must("%train list").split("\n\n")[0].splitlines()
+    assert head.split() == ["run", "attempt", "state", "step", "val_loss", "loss", "best", "val_loss", "lr", "LR"]
+    assert [(row.split()[4], *row.split()[6:10]) for row in rows] == [
+        ("1.01", "0.01", "at", "6", "0.01"),
+        ("1", "0", "at", "6", "0.02"),
+        ("1.02", "0.02", "at", "6", "0.04"),
+    ]
+    html = kernel.run("%train compare").of_kind("display_data")[0]["data"]["text/html"]
+    assert (html.count("attempt-2"), html.count('role="img"')) == (3, 3)
+    assert "train, attempt-3: finished · step 12" in kernel.must("%train status")
+    table = "__import__('pandas').DataFrame(ik.attempts('train'))"
+    assert kernel.value(f"{table}.sort_values('best_val_loss').lr.tolist()") == [0.02, 0.01, 0.04]
+    assert "hidden" not in "".join(path.read_text() for path in kernel.folder.rglob("attempt.json"))
+    assert "attempt-2 did better, with 0:" in kernel.must("%train load best --only model")
+    assert "%train rewind" in kernel.must("%train help")
+
+
+def test_load_leaves_what_has_grown_and_takes_only_what_is_asked_for(kernel):
+    sweep(kernel, 0.01, 0.02)
+    last = kernel.value("digest(model), digest(opt)")
+    assert "Left `results` alone" in kernel.must("%train load attempt-1 --exclude opt")
+    assert kernel.value(f"len(results), digest(model) != {last[0]!r}, digest(opt)") == (2, True, last[1])
+    kernel.must("%train load train attempt-1 --only results")
+    assert kernel.value("list(results)") == [0.01]
+
+
+def test_clean_spares_what_was_loaded_and_the_last_sound_checkpoint(kernel):
+    sweep(kernel, 0.01, 0.02, 0.03, 0.04)
+    kernel.must("%train load attempt-1")
+    for path in kernel.folder.rglob("attempt-004/*.pt"):
+        path.write_bytes(path.read_bytes()[:-50])
+    assert "attempt-002 (up to step 12" in kernel.must("%train clean --dry-run")
+    assert numbers(kernel) == [1, 2, 3, 4]
+    assert "attempt-003 (it has the last sound checkpoint)" in kernel.must("%train clean")
+    assert numbers(kernel) == [1, 3, 4]
+
+
+def test_clean_spares_the_best_and_each_cells_own(kernel):
+    kernel.must(f"%%train\nfor step in range(2):\n    learn(model, opt, X, Y)")
+    sweep(kernel, 0.01, 0.02, 0.03, 0.04, line="--best val_loss")
+    kernel.must("%train clean")
+    assert numbers(kernel) == [1, 3, 5]
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("edit", ["", "    print(epoch)\n"], ids=["unchanged", "edited"])
+def test_a_run_folder_of_format_1_is_listed_loaded_and_resumed(edit, kernel):
+    source = HERE / "formats/1-run-folder"
+    set_up, cell = (source / "cells.txt").read_text().split("%%train\n")
+    shutil.copytree(source / "train", kernel.folder / "train_runs/notebook/train")
+    kernel.must(set_up + cell)
+    expected = kernel.value("digest((model, opt))")
+    kernel.must(set_up)
+    assert kernel.value("[(row['state'], row['step']) for row in ik.attempts()]") == [
+        ("finished", 8),
+        ("unfinished", 5),
+    ]
+    assert "attempt-002/step-000005.pt" in kernel.must("%train list")
+    assert "%%train --resume" in kernel.must("%train status")
+    kernel.must("%train compare")
+    kernel.must("%train load attempt-1")
+    assert kernel.value("digest((model, opt))") == expected
+    kernel.must(set_up)
+    assert "(step 5)" in kernel.must(f"%%train --resume\n{cell}{edit}")
+    assert (kernel.value("digest((model, opt))"), numbers(kernel)) == (expected, [1, 2])
