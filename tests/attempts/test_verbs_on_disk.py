@@ -9,12 +9,13 @@ from lab import HERE
 CELL = loop(2) + "    val_loss = abs(LR - 0.02) + epoch\n    curve.append(val_loss)\nresults[LR] = val_loss\n"
 
 
+OPTIMIZER = SETUP.replace("parameters()", "parameters(), LR")
+
+
 def sweep(kernel, *rates, line=""):
     kernel.must("results = {}")
     for rate in rates:
-        kernel.must(
-            f"LR = {rate}\nNOTE = '<img src=x>'\nAPI_TOKEN = 'hidden'\ncurve = []{SETUP.replace('ers())', 'ers(), LR)')}"
-        )
+        kernel.must(f"LR = {rate}\nNOTE = '<img src=x>'\nAPI_TOKEN = 'hidden'\ncurve = []{OPTIMIZER}")
         kernel.must(f"%%train {line}\nAPI_TOKEN, NOTE\n{CELL}")
 
 
@@ -63,7 +64,7 @@ def test_clean_spares_what_was_loaded_and_the_last_sound_checkpoint(kernel):
 
 
 def test_clean_spares_the_best_and_each_cells_own(kernel):
-    kernel.must(f"%%train\nfor step in range(2):\n    learn(model, opt, X, Y)")
+    kernel.must("%%train\nfor step in range(2):\n    learn(model, opt, X, Y)")
     sweep(kernel, 0.01, 0.02, 0.03, 0.04, line="--best val_loss")
     kernel.must("%train clean")
     assert numbers(kernel) == [1, 3, 5]

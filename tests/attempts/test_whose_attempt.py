@@ -17,7 +17,7 @@ NOTEBOOKS = {
         "".join(
             f"def phase{n}():\n  for epoch in range({n}):\n    for x, y in loader: learn(model, opt, x, y)\n"
             for n in (1, 2, 3)
-        ),  # noqa: E501
+        ),
         *(f"for _ in [0]: phase{n}()" for n in (1, 2, 3)),
     ],
 }

@@ -1,7 +1,6 @@
 """What a run says about its checkpoints is true, and the advice works as it is written."""
 
 import re
-from pathlib import Path
 
 import pytest
 from kernel import SETUP, loop

@@ -1,7 +1,9 @@
 """Real clicks and keys in JupyterLab and Notebook 7."""
 
 import importlib.util
+import json
 import os
+import re
 import subprocess
 import sys
 import uuid
@@ -108,3 +110,28 @@ def test_stop_drops_queued_cells_and_the_saved_notebook_shows_the_result(tab):
         again.page.route("**/*", lambda route: route.abort())
         again.page.set_content(tab.file.with_suffix(".html").read_text())
         assert again.panel().locator("svg[role=img]").first.is_visible()
+
+
+def test_finish_lets_queued_cells_run_and_the_next_start_offers_nothing(tab):
+    assert tab.button("Continue").is_hidden()
+    tab.button("Finish").click()
+    tab.until_state("finished")
+    tab.until_text(2, "queued cell ran")
+    tab.run(1)
+    tab.until_state("running")
+    assert tab.button("Continue").is_hidden()
+
+
+def test_a_forgotten_resume_is_one_click_and_the_attempt_has_its_cells_id(tab):
+    tab.button("Stop").click()
+    tab.until_text(1, "Stopped at epoch")
+    step = re.search(r"\(step (\d+)\)", tab.cell(1).inner_text())[1]
+    tab.run(1)
+    tab.button(f"Continue from step {step} instead").click()
+    tab.until_text(1, f"attempt-001/step-{int(step):06}.pt: exact")
+    tab.until_state("running", panel=1)
+    assert tab.button("Continue", panel=1).is_hidden()
+    tab.button("Finish", panel=1).click()
+    tab.until_state("finished", panel=1)
+    about = json.loads(next(tab.file.parent.glob("train_runs/*/job/attempt-003/attempt.json")).read_text())
+    assert about["facts"]["ids"] == [json.loads(tab.file.read_text())["cells"][1]["id"]]

@@ -12,6 +12,14 @@ from lab import HERE
 SAYS = {
     "quickstart": ["Finished 3,600 steps", "val_acc"],
     "gan": ["Finished 725 steps", "loss_g"],
+    "rewind": [
+        "Diverged",
+        "The last good checkpoint",
+        ": exact.",
+        "Finished 400 steps",
+        "the very weights",
+        "attempt-2",
+    ],
     "restart": ["bit for bit"],
     "typo": ["nothing is lost", "val_ac'", ": exact.", "Finished 150 steps", "The same weights"],
     "troubleshooting": ["loading item 137", "137.npy", ": exact.", "No step has ended", "Finished 20 steps"],

@@ -42,7 +42,9 @@ def test_the_package():
 def test_a_run():
     methods = {name: parameters(member)[1:] for name in public(Run) if callable(member := getattr(Run, name))}
     assert methods == {**{name: [] for name in ("pause", "resume", "save", "stop", "finish")}, "wait": ["timeout=None"]}
-    assert public(Run) - methods.keys() == {*"state step metrics error checkpoint best verdict reasons".split()}
+    assert public(Run) - methods.keys() == {
+        *["state", "step", "metrics", "error", "checkpoint", "best", "verdict", "reasons"]
+    }
     assert list(State) == ["running", "paused", "stopped", "finished", "failed"]
 
 
