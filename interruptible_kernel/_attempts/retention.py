@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
 
 from .. import _text
 from .._control.options import Options
@@ -34,9 +36,8 @@ class Retention:
             path.name for path in needed if path and path.parent == current.folder
         }
         current.remove([entry for entry in current.entries if entry.file not in names])
-        sizes = {
-            Found(one, entry).path: size_of(one.folder / entry.file) for one in attempts for entry in one.checkpoints
-        }
+        on_disk = [Found(one, entry) for one in attempts for entry in one.checkpoints]
+        sizes = {found.path: _size_of(found.path, found.entry.time) for found in on_disk}
         total = sum(sizes.values())
         budget = options.disk_budget or min(
             _DEFAULT_BUDGET, int(_SHARE_OF_THE_DISK * (shutil.disk_usage(folder.path).free + total))
@@ -87,6 +88,11 @@ def thinned(entries: list[CheckpointEntry]) -> list[CheckpointEntry]:
         if 2 * (kept[place + 1].step - kept[place - 1].step) <= kept[-1].step - kept[place + 1].step:
             del kept[place]
     return kept
+
+
+@functools.lru_cache(maxsize=2**14)
+def _size_of(checkpoint: Path, written_at: float) -> int:
+    return size_of(checkpoint)
 
 
 def _least_useful_first(attempts: list[Attempt], current: Attempt, options: Options) -> Iterator[Found]:

@@ -70,7 +70,8 @@ class Saver:
         attempt = attempt or self._new_attempt(step, earlier_metrics and earlier_metrics.parent)
         about, facts = attempt.about, options.facts
         about.notebook = options.notebook_file and os.path.relpath(options.notebook_file, options.folder)
-        about.facts = msgspec.structs.replace(facts, ids=tuple(dict.fromkeys(about.facts.ids + facts.ids)))
+        known = about.facts.ids if about.facts.owner == facts.owner else ()
+        about.facts = msgspec.structs.replace(facts, ids=tuple(dict.fromkeys(known + facts.ids)))
         about.cell, about.state, about.step, about.settings = self.cell, "", step, about.settings or self.settings
         if about.diverged_at and step < about.diverged_at - 1:
             about.diverged_at = None
