@@ -55,7 +55,7 @@ def save_table(encoder: Encoder, node: Node, table: object, tracked: TrackedObje
 
 
 def restore_array(restorer: Restorer, index: int, node: Node, live: Any, path: str) -> object:
-    if restorer.is_kept_fixture(index, node, live):
+    if restorer.is_kept_fixture(index, node, live, path):
         return live
     if "items" in node:
         import numpy

@@ -67,7 +67,7 @@ def save_mapping(encoder: Encoder, node: Node, mapping: Any, tracked: TrackedObj
 
 
 def restore_sequence(restorer: Restorer, index: int, node: Node, live: Any, path: str) -> object:
-    if restorer.is_kept_fixture(index, node, live) or _has_other_items(restorer, index, node, live, path):
+    if restorer.is_kept_fixture(index, node, live, path) or _has_other_items(restorer, index, node, live, path):
         return live
     fits = values.name_of(type(live)) == node["cls"]
     cls: Any = type(live) if fits else _SEQUENCES.get(node["cls"]) or _sequence_class(node)
@@ -152,6 +152,11 @@ def restore_mapping(restorer: Restorer, index: int, node: Node, live: Any, path:
         pairs.append(
             (key, kept.pop(key) if type(key) is str and key in kept else restorer.resolve(saved, present, where))
         )
+
+    if restorer.in_optimizer and path.endswith(".milestones") and (tracked := restorer.original(node, live)):
+        saved_steps = [key for key, _ in pairs]  # its keys are numbers, so it has no settings
+        if tracked.editable and {*saved_steps} != {*live}:
+            restorer.report.override_value(path, list(live), saved_steps)
 
     def write() -> None:
         (collections.OrderedDict if is_a(live, collections.OrderedDict) else dict).clear(live)

@@ -54,7 +54,7 @@ def save_tensor(encoder: Encoder, node: Node, tensor: torch.Tensor, tracked: Tra
 
 
 def restore_tensor(restorer: Restorer, index: int, node: Node, live: Any, path: str) -> object:
-    if restorer.is_kept_fixture(index, node, live):
+    if restorer.is_kept_fixture(index, node, live, path):
         return live
     if "graph" in node and restorer.original(node, live) and autograd.is_reusable(live):
         if live._base is None and live.shape == (saved := restorer.graph.tensor(node)).shape:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,7 +25,32 @@ from .graph import Graph
 from .nodes import MODULE_TABLES, Node, Saved
 
 _CHANGE_BACK = "For an exact resume, change it back"
-_BOOKKEEPING = re.compile(r"_.*|last_epoch|training|initial_lr|base_lrs|best|num_bad_epochs")
+_BOOKKEEPING = re.compile(r"_(?!milestones).*|last_epoch|training|initial_lr|base_lrs|best|num_bad_epochs")
+
+
+class Difference(NamedTuple):
+    """A setting that the user has changed."""
+
+    path: str
+    before: object
+    now: object
+
+    def __str__(self) -> str:
+        before = "something else" if self.before is NOT_A_SETTING else _shown(self.before)
+        return f"`{self.path}` was {before} and is now {_shown(self.now)}"
+
+
+class GroupOverride(NamedTuple):
+    """An override of a setting in an optimizer's parameter group."""
+
+    group: int  # its id
+    key: str
+    yours: object
+    text: str
+
+    def is_of(self, key: str) -> bool:
+        """Whether it is that setting, or one that a scheduler works out from it."""
+        return self.key == key or self.key.endswith(f"_{key}")
 
 
 @dataclass
@@ -36,6 +61,8 @@ class ResumeReport:
     reasons: list[str] = field(default_factory=list)  # why the resume is approximate
     edits: list[str] = field(default_factory=list)  # the user's changes, which are kept
     overrides: list[str] = field(default_factory=list)
+    group_overrides: list[GroupOverride] = field(default_factory=list)  # those of them that `--set` may apply
+    differences: list[Difference] = field(default_factory=list)  # the settings among the edits and the reasons
     restored: list[str] = field(default_factory=list)  # small data that the set-up made differently this time
     notes: list[str] = field(default_factory=list)
     # The set-up's variables whose code is as it was, and whether each was drawn by chance.
@@ -131,10 +158,12 @@ class ResumeReport:
                     overrides
                     and not _BOOKKEEPING.fullmatch(name)
                     and ".defaults" not in path
-                    and "._" not in path
+                    and not is_inner_part(path)
                     and not same(value, now)
                 ):
                     self.override(where, now, value)
+                    if is_a(live, dict) and "params" in live:
+                        self.group_overrides.append(GroupOverride(id(live), name, now, self.overrides[-1]))
             elif name in present:
                 kept[name] = present[name]
                 self._name_the_edit(tracked, name, where, first, now)
@@ -187,7 +216,8 @@ class ResumeReport:
     def edit(self, name: str, before: object, now: object, *, is_length: bool, counts: bool = False) -> None:
         """Text is taken for a name or a path, unless it `counts`."""
         is_harmless = is_length or settings.is_length(name.rpartition(".")[2])
-        text = f"`{name}` was {_shown(before)} and is now {_shown(now)}"
+        self.differences.append(Difference(name, before, now))
+        text = str(self.differences[-1])
         if is_harmless or (isinstance(now, str) and not counts):
             self.edits.append(text)
         else:
@@ -204,6 +234,16 @@ class ResumeReport:
             f"`{name}` is {_shown(saved)} from the checkpoint, not your {_shown(yours)}. "
             f"To keep yours: pause, run `{name} = {_shown(yours)}`, then `%train resume`"
         )
+
+    def withdraw(self, overrides: Collection[GroupOverride]) -> None:
+        """They are named in another way."""
+        texts = {override.text for override in overrides}
+        self.overrides = [text for text in self.overrides if text not in texts]
+
+    def changed_objects(self) -> list[str]:
+        """The reasons that come from the user's edits, without their advice."""
+        own = (why for why in self.reasons if why.startswith("`"))
+        return [why.removesuffix(f". {_CHANGE_BACK}") for why in own if why.endswith(_CHANGE_BACK)]
 
     def override_variable(self, name: str, yours: object, saved: object) -> None:
         self.overrides.append(
@@ -226,6 +266,11 @@ class ResumeReport:
             live.load_state_dict(_copied(state))
         except Exception as error:
             self.reasons.append(f"`{path}` refused its state: {type(error).__name__}: {_text.clip(str(error), 200)}")
+
+
+def is_inner_part(path: str) -> bool:
+    """Private to an optimizer or scheduler, unlike what a scheduler of schedulers was given, and their rates."""
+    return bool(re.search(r"\._(?!schedulers|milestones|last_lr)", path))
 
 
 def _copied(state: object) -> object:

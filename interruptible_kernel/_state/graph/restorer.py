@@ -24,7 +24,7 @@ from .compare import Comparison
 from .encoder import Encoder, Save
 from .graph import Graph
 from .nodes import Column, Node, Saved
-from .report import ResumeReport
+from .report import ResumeReport, is_inner_part
 
 MISSING: Any = object()
 _MUTABLE = (Kind.TENSOR, Kind.ARRAY, Kind.SEQUENCE, Kind.MAPPING, Kind.INSTANCE)
@@ -198,8 +198,10 @@ class Restorer:
             self.report.reasons.append(f"`{path}` ({what}) could not be made again. Make it before the loop")
         return live
 
-    def is_kept_fixture(self, index: int, node: Node, live: object) -> bool:
-        tracked = self.original(node, live) if node.get("unchanged") else None
+    def is_kept_fixture(self, index: int, node: Node, live: object, path: str) -> bool:
+        """Not an optimizer's or a scheduler's list, such as `betas` or `base_lrs`: the checkpoint overrides those."""
+        is_overridden = self.in_optimizer and not is_inner_part(path)
+        tracked = self.original(node, live) if node.get("unchanged") and not is_overridden else None
         if tracked is not None and tracked.editable and (self.keeps_fixtures or bool(maker(tracked.origin))):
             self.kept.add((index, None))
         return (index, None) in self.kept
