@@ -23,7 +23,7 @@ from .._control.cell import Cell
 from .._control.status import Bar, Written
 from .._distributed.ddp import DdpState
 from .._distributed.ranks import Ranks
-from .._errors import ResumeRefused, TrainingError
+from .._errors import BadInput, ResumeRefused, TrainingError
 from .._health import resources
 from .._metrics.repeated_steps import RepeatedSteps
 from .._replay import finished_run
@@ -36,6 +36,7 @@ from .._state.graph.report import ResumeReport
 from .._state.object_registry import ObjectRegistry, maker
 from .._state.objects import closures, randomness
 from .._state.walk import variable_of
+from .._steering.resuming import SetRefused, SettingsResume
 from .._steering.tuning import Tuner
 from .._store.attempts import METRICS, size_of
 from .._tracing.baseline import Baseline
@@ -93,7 +94,9 @@ class Resume:
     @contextlib.contextmanager
     def entering(self, baseline: Baseline, draws: SetUpDraws, tuner: Tuner, history: Sequence[str]) -> Iterator[None]:
         """Wraps the execution of the cell. If that ends before the run has arrived, its changes are undone."""
-        self._baseline, self._tuner = baseline, tuner
+        self._baseline, tuner.on_change = baseline, self._note_an_edit
+        record = (self._found.loop_end or self._found.saved_state).record
+        self._settings = SettingsResume(tuner, self._trace, baseline, record, self._report)
         self._undo.names |= baseline.names | baseline.globals | baseline.assigned_by_functions
         self._undo.keep_all(baseline.objects, changed_in_place([self._cell.tree]))
         try:
@@ -123,6 +126,11 @@ class Resume:
             raise Unwind
 
     def before_restoring(self, record: Record) -> None:
+        try:
+            self._settings.before_restoring()
+        except SetRefused as error:
+            self._trace.unwinding = True
+            raise Refusal(error) from None
         self._ddp.restore(record.replicas, self._report.reasons)
 
     def arrived(self, frame: Frame, loop: Loop | None) -> None:
@@ -142,11 +150,13 @@ class Resume:
         self._status.note_position(frame, 0.0)
         self._status.update()
         self._seed_a_new_rank()
+        self._settings.arrive()
         verdict.settle(control, self._ranks, report, found.saved_state.record)
         if self._ranks.is_rank_zero:
             start = "The run had finished, and its loop is now longer. " if found.is_finished else ""
             place = f"{control.status().position} from {_text.path(found.path)}"
             control.tell(f"{start}Resumed at {place}: {report.verdict()}", is_warning=bool(report.reasons))
+        self._settings.apply()
         self._release()
 
     def _prepare(self, history: Sequence[str]) -> list[str]:
@@ -169,7 +179,7 @@ class Resume:
     def _release(self) -> None:
         """The checkpoint and the copies are large, and training goes on inside `entering`."""
         self._replay = None
-        for name in ("_found", "_undo"):
+        for name in ("_found", "_undo", "_settings"):
             vars(self).pop(name, None)
 
     def _advanced(self) -> list[str]:
@@ -192,6 +202,8 @@ class Resume:
             advice = f"The run used {_text.names(missing)}, which this kernel lacks. Run your set-up cells first."
         if changed:
             state = f"Only {_text.names(changed)} changed on the way: run the cell that makes it again."
+        if isinstance(error, SetRefused):
+            raise BadInput(f"Cannot resume with this `--set`. {error} {state}") from None
         if isinstance(error, ResumeRefused):
             raise ResumeRefused(f"Cannot resume. {error}\n{state} {advice}") from None
         if isinstance(error, TrainingError):
@@ -224,6 +236,9 @@ class Resume:
         self._status.show_bars(Bar("catching up", done, total))
         self.check()
 
+    def _note_an_edit(self) -> None:
+        self._evidence.is_edited = True
+
     def _compare_repeated_steps(self) -> None:
         self._evidence.is_edited = bool(self._report.edits)
         length = self._found.saved_state.record.metrics.length
@@ -253,6 +268,7 @@ class Resume:
         found, metrics = self._found, self._status.metrics
         report = ResumeReport(unedited=self._report.unedited, is_same_python=self._report.is_same_python)
         self._has_arrived = self._trace.unwinding = True
+        self._settings.before_the_end()
         finished_run.restore_the_end(found.saved_state, self._cell, self._trace, report)
         if self._replay:
             self._replay.close()
@@ -261,5 +277,7 @@ class Resume:
         verdict.settle(self._control, self._ranks, report, found.saved_state.record)
         if self._ranks.is_rank_zero:
             self._control.tell(finished_run.describe_the_end(found, report.reasons), is_warning=bool(report.reasons))
+            if unused := self._settings.describe_the_end(report):
+                self._control.tell(unused, is_warning=True)
         self.has_only_restored = True
         raise Finished

@@ -69,7 +69,7 @@ def test_more_epochs_take_the_longer_one_cycle_schedule(tmp_path):
 def test_a_new_learning_rate_is_overridden_and_named(tmp_path):
     _, second = stopped_then_resumed(tmp_path, SETUP, loop(2), SETUP.replace("parameters()", "parameters(), 0.5"))
     assert second["opt.param_groups[0]['lr']"] == 0.001
-    assert "run `opt.param_groups[0]['lr'] = 0.5`" in second.said
+    assert "resume with `--set lr=0.5`" in second.said
 
 
 @pytest.mark.parametrize(
