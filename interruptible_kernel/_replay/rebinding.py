@@ -73,11 +73,16 @@ class Rebinding:
             if not keys:
                 continue
             key = next((key for key in keys if settings[key] is old), keys[0])
-            if self._namespace.get(holder) is not value:
+            if is_optimizer and type(new := self._namespace[name]) in (int, float):
+                is_one_of_several = sum(isinstance(one, torch.optim.Optimizer) for one in self._optimizers.values()) > 1
+                is_scheduled = key == "lr" and any(
+                    vars(one).get("optimizer") is value for one in self._optimizers.values()
+                )
+                rest = " That is the next step's rate, and rescales the rest of its schedule." * is_scheduled
+                return f"To make it count, run `%train set {f'{holder}.' * is_one_of_several}{key}={new!r}`.{rest}"
+            if self._namespace.get(holder) is not value or is_optimizer:
                 return "To make it count, run the training cell without `--resume`, which starts a new attempt."
-            target = f"for group in {holder}.param_groups: group[{key!r}]" if is_optimizer else f"{holder}.{key}"
-            is_scheduled = key == "lr" and any(vars(one).get("optimizer") is value for one in self._optimizers.values())
-            return f"To make it count, run `{target} = {name}`." + " Its scheduler may set it again." * is_scheduled
+            return f"To make it count, run `{holder}.{key} = {name}`."
         return ""
 
     def _globals(self, frame: Frame, names: frozenset[str]) -> set[str]:
