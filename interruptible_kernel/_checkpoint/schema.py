@@ -19,6 +19,7 @@ from .._distributed.ddp import DdpRecord
 from .._metrics.history import MetricsRecord
 from .._state.graph.nodes import REQUIRED, Node, Saved, SavedPosition, SavedStates
 from .._state.settings import Setting
+from .._state.tuning_record import TuningRecord
 from .._tracing.frames import Role
 
 RANKS = "number of ranks"
@@ -112,6 +113,7 @@ class RunRecord(Struct, kw_only=True):
     reasons: Sequence[str] | None = None
     set_up: SetUpRecord | None = None
     code: dict[str, int] = msgspec.field(default_factory=dict)  # a digest of the code behind each set-up variable
+    tuning: TuningRecord | None = None
 
 
 class Record(RunRecord, kw_only=True):

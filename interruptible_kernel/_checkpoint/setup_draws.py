@@ -74,6 +74,14 @@ class SetUpDraws:
     def unedited(self, saved: dict[str, int]) -> dict[str, bool]:
         return {name: name in self.drawn for name, code in self.code().items() if saved.get(name) == code}
 
+    def feeding(self, names: Collection[str]) -> dict[str, list[str]]:
+        """The variables that the set-up made these from, each with those of these that it went into."""
+        made = {name: self._lineages[name].code for name in sorted(names) if name in self._lineages}
+        fed = {
+            name: [one for one in made if one != name and own.code <= made[one]] for name, own in self._lineages.items()
+        }
+        return {name: others for name, others in fed.items() if others}
+
     def capture(self) -> None:
         encoder, budget, pieces = new_encoder(ObjectRegistry({})), MOST_BYTES, []
         for leaf in sorted(self.leaves(), key=lambda leaf: leaf.size):

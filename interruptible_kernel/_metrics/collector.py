@@ -53,6 +53,7 @@ class MetricCollector:
     def __init__(self, metrics: MetricHistory, registry: ObjectRegistry, chosen: tuple[str, ...]) -> None:
         self.unseen = set(chosen)
         self.logged: set[str] = set()  # by ik.log, which outranks a variable of the same name
+        self.rate_factors: Mapping[int, float] = {}  # what each step multiplies an optimizer's own rate by
         self._queue, self._registry, self._chosen = metrics.queue, registry, chosen
         self._loop: Loop | None = None
         self._each_step: list[str] = []
@@ -85,6 +86,8 @@ class MetricCollector:
             add((step, "loss", metric))
         if self._optimizer and (optimizer := self._optimizer()) is not None:
             rate = optimizer.param_groups[0].get("lr")
+            if self.rate_factors and rate is not None:
+                rate = rate * self.rate_factors.get(id(optimizer.param_groups), 1.0)
             # Only as it changes, and now and then for the chart; the table fills the gaps.
             if type(rate) is not float or rate != self._rate or not step % 64:
                 rate = as_metric(rate)
@@ -103,6 +106,8 @@ class MetricCollector:
 
     def add(self, step: int, metrics: Mapping[str, Any]) -> None:
         """A framework's own."""
+        if self.rate_factors and (rate := as_metric(metrics.get("lr"))) is not None:
+            metrics = {**metrics, "lr": rate * next(iter(self.rate_factors.values()))}
         for name, value in metrics.items():
             if (
                 (not self._chosen or name in self._chosen)

@@ -185,6 +185,7 @@ class Checkpointer:
             reasons=self._control.reasons,
             set_up=self._draws.record,
             code=self._draws.code(),
+            tuning=self.tuner.record(),
         )
 
     @contextlib.contextmanager

@@ -63,9 +63,11 @@ class Pausing:
         return bool(control.saves_asked() or has_changed), goes_on, stops
 
     def _new_guard(self, frame: Frame) -> PauseGuard:
+        self._checkpointer.tuner.pause_begins()
         return PauseGuard(self._baseline.roots(frame), self._baseline.own_names, self._trace.registry, self._trace.rng)
 
     def _release(self, guard: PauseGuard) -> None:
+        self._checkpointer.tuner.pause_ends()
         for message in guard.release():
             if message is LOST:
                 self._control.resumed([f"{LOST.rstrip('.')}. Evaluate a copy of the model during a pause"])

@@ -230,6 +230,8 @@ class Session:
         resume, previous = self._find_the_start(draws)
         baseline = self._baseline = Baseline(trace.frame.scope, self.registry, previous)
         tuner = Tuner(trace, baseline, self._ranks)
+        tuner.note_set_up(draws.feeding(baseline.needed), self._host.history)
+        self._collector.rate_factors = tuner.rate_factors
         self._checkpointer = Checkpointer(
             trace, baseline, self.saver, self.status, self._ranks, self._ddp, draws, tuner
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ class Trace:
         self.replay: ReplayHooks | None = None
         self.watcher: StatementWatcher | None = None
         self.unbinding: Unbinding | None = None
+        self.on_training_loop: Callable[[Frame, Loop], None] | None = None  # as it opens, before its first step
         self.rng = RandomState(registry)
         self.loaders = self.rng.loaders
         self.iterators = NamedIterators(self.rng)
@@ -107,6 +109,8 @@ class Trace:
     def open_training_loop(self, frame: Frame, loop: Loop) -> None:
         loop.ordinal = self.training_loops + 1
         self.step, self.step_frame, self.training_loops = loop, frame, loop.ordinal
+        if self.on_training_loop:
+            self.on_training_loop(frame, loop)
 
     def count_step(self) -> None:
         self.journal.steps += 1
