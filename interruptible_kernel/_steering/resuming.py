@@ -101,7 +101,8 @@ class SettingsResume:
             text = f"These differ from the run that had finished, and were not used:{_text.bullets(lines, 30)}\n"
         if self._new:
             text += f"`--set {','.join(map(str, self._new))}` was not used, since the run has no steps left.\n"
-        return text and f"{text}The result is that of the earlier run. To train afresh, drop `--resume`."
+        flag = "--from" if self._trace.control.options.source else "--resume"
+        return text and f"{text}The result is that of the earlier run. To train afresh, drop `{flag}`."
 
     def _settle(self, difference: Difference) -> None:
         """An edit to the set-up is in use, unless all that was made from it has outlived the last run."""

@@ -241,6 +241,8 @@ class Tuner:
 
     def _note_an_edit(self, one: Reached, key: str, before: list[Value], name: str) -> None:
         record, now = self.record_of(one), one.optimizer.read(key)
+        if key == "lr" and now in map(schedules.last_rates, one.schedulers + one.others):
+            return  # the scheduler was stepped or loaded
         made, writer = record.sets.get(key), plans.writer_of(one, key, record)
         if key == "lr" and not writer:
             forgetful = filter(schedules.forgets_an_edit, schedules.outermost(one.schedulers))
@@ -250,7 +252,8 @@ class Tuner:
         elif writer:
             problem = f"{writer} also sets it, and may overwrite yours"
         else:
-            record.sets[key] = SetRecord(max(now), self._control.step, scale=made.scale if made else 1.0)
+            is_held, scale = not one.optimizer.is_saved(key), made.scale if made else 1.0
+            record.sets[key] = SetRecord(max(now), self._control.step, is_held=is_held, scale=scale)
             return
         if key == "lr" and not record.displaced:
             record.displaced = [rate for rate in before if not isinstance(rate, tuple)]

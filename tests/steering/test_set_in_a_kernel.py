@@ -58,6 +58,8 @@ def test_a_set_reaches_every_process_at_the_step_that_it_names(kernel, flags, li
 
 def test_a_retry_neither_loses_a_set_nor_repeats_it(kernel):
     kernel.must(SETUP.replace("lambda n: 1", "lambda n: 0.5**n"))
-    crash = "sched.step()\n    if it == 1: ik.get().save()\n    if it == 3 and not os.path.exists('died'): open('died', 'w'); os._exit(1)"
+    crash = """sched.step()
+    if it == 1: ik.get().save()
+    if it == 3 and not os.path.exists('died'): open('died', 'w'); os._exit(1)"""
     kernel.must("%%train --isolate --retries 1 --resume --set lr=0.4\n" + CELL.format(crash).replace("10**6", "5"))
     assert rates(kernel, 0) == [0.4, 0.2, 0.1, 0.05, 0.1, 0.05, 0.025]

@@ -121,6 +121,8 @@ class Comparison:
         is_moved = key == "lr" and (one.schedulers or key in one.writers) and before and present != before
         if is_moved and isinstance(value, int | float):
             value, remark = self._on_the_schedule(one, record, value, before or [])
+        elif key == "lr" and one.schedulers and not before:
+            remark = ", which is the next step's rate, and rescales the rest of the schedule"
         is_one_value = len(set(yours)) == 1 if key not in plans.IN_RATIO else _are_in_ratio(yours, before or present)
         if is_one_value:
             setting = Change(one.name * (len(self._found) > 1), key, value)
