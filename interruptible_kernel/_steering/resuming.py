@@ -41,12 +41,11 @@ class SettingsResume:
         self._changed = set_up.changed(self._saved.set_up, baseline, trace.registry)
         self._yours: dict[str, OptimizerRecord] = {}
         self._assigned: dict[str, dict[str, list[Value]]] = {}
-        set_ups, feeds = tuner.kept.set_up | self._saved.set_up, tuner.kept.feeds | self._saved.feeds
-        tuner.kept = replace(self._saved, optimizers={}, set_up=set_ups, feeds=feeds)
+        tuner.kept = replace(self._saved, optimizers={}, set_up=dict(self._saved.set_up))
 
     def before_restoring(self) -> None:
         """Raises if `--set` cannot be used."""
-        for one in self._tuner.find():
+        for one in self._tuner.find(with_writers=True):
             self._yours[one.name] = self._as_made(one)
             self._assigned[one.name] = self._assigned_by_an_edit(one)
         try:
@@ -78,8 +77,9 @@ class SettingsResume:
 
     def before_the_end(self) -> None:
         """A run that had finished is about to be restored, perhaps without any of its cell having run."""
-        for one in self._tuner.find() if not self._yours else ():
-            self._yours[one.name] = self._as_made(one)
+        for one in self._tuner.find(with_writers=True) if not self._yours else ():
+            if one.optimizer.library != "fastai":  # which is given its settings only as a fit begins
+                self._yours[one.name] = self._as_made(one)
 
     def describe_the_end(self, report: ResumeReport) -> str:
         """A warning of all that differs from the run whose result this is, or nothing."""
@@ -122,7 +122,7 @@ class SettingsResume:
         self._tuner.kept.set_up[path] = set_up.stored(path, as_setting(difference.now), self._baseline)
 
     def _as_made(self, one: Reached) -> OptimizerRecord:
-        return given.read(one, self._trace.registry, is_before_training=True)
+        return given.read_on_the_way_back(one, self._trace, is_same_kernel=bool(self._baseline.inherited))
 
     def _assigned_by_an_edit(self, one: Reached) -> dict[str, list[Value]]:
         """By a line before the loop that is new or edited, and has just run."""

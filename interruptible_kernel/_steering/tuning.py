@@ -241,7 +241,7 @@ class Tuner:
 
     def _note_an_edit(self, one: Reached, key: str, before: list[Value], name: str) -> None:
         record, now = self.record_of(one), one.optimizer.read(key)
-        if key == "lr" and now in map(schedules.last_rates, one.schedulers + one.others):
+        if key == "lr" and one.optimizer.rates() in map(schedules.last_rates, one.schedulers + one.others):
             return  # the scheduler was stepped or loaded
         made, writer = record.sets.get(key), plans.writer_of(one, key, record)
         if key == "lr" and not writer:

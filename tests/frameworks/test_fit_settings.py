@@ -94,11 +94,11 @@ CASES = {
         3,
     ),
     "fastai": (FASTAI.format("SGD"), "learn.fit(2, RATE)", 3),
-    "fastai scheduled": (FASTAI.format("SGD"), "learn.fit_one_cycle(2, RATE, moms=(0, 0, 0))", 2),
+    "fastai scheduled": (FASTAI.format("SGD"), "learn.fit_one_cycle(2, RATE, moms=(0, 0, 0))", 3),
     "fastai wrapped": (
         FASTAI.format("functools.partial(OptimWrapper, opt=torch.optim.SGD)"),
         "learn.fit_one_cycle(2, RATE, moms=(0, 0, 0))",
-        2,
+        3,
     ),
     "keras": (KERAS.format("RATE"), KERAS_FIT.format(""), 3),
     "keras schedule": (KERAS.format("keras.optimizers.schedules.CosineDecay(RATE, 12)"), KERAS_FIT.format(""), 3),
@@ -130,25 +130,28 @@ def test_the_rest_of_the_fit_is_rescaled_and_resumes_exactly(name, tmp_path):
     lab = lab_for(name, tmp_path / "plain")
     lab.run(cell)
     plain = rates(lab)
-    lab, settings = asking(lab_for(name, tmp_path / "whole"), "lr=0.02"), {}
+    lab, first, settings = asking(lab_for(name, tmp_path / "whole"), "lr=0.02"), {}, {}
+    lab.plan[2] = lambda: first.update(runs.current.session._checkpointer.tuner.settings())
     lab.plan[5] = lambda: settings.update(runs.current.session._checkpointer.tuner.settings())
     assert lab.train(cell).control.warnings == []
     assert rates(lab) == pytest.approx(plain[:3] + [rate * 0.02 / plain[present] for rate in plain[3:]], rel=1e-3)
-    assert (settings["lr"], settings.keys() - {"scheduler"}) == (0.02, {"optimizer", "lr"})
+    assert (first["lr"], settings["lr"], settings.keys() - {"scheduler"}) == (0.1, 0.02, {"optimizer", "lr"})
     expected = lab["weights"]
 
     lab = lab_for(name, tmp_path)
     lab.train(cell, stop_at=3)
     line = {"resume": True, "changes": parse_changes("lr=0.02")}
     lab.train(cell, stop_at=2, **line)
+    lab.train(cell, stop_at=1, **line)
     said = lab.said
     lab = lab_for(name, tmp_path)
     lab.train(cell, **line)
     assert_exact(lab)
-    assert (lab["weights"], "overrid" in said + lab.said) == (expected, False)
+    assert (lab["weights"], "overrid" in said + lab.said) == (expected, False), said + lab.said
+    assert lab.train(cell, **line).control.warnings == []
 
 
-@pytest.mark.parametrize("name", ["lightning", "transformers", "fastai", "keras"])
+@pytest.mark.parametrize("name", ["lightning", "transformers", "fastai", "fastai scheduled", "keras"])
 def test_a_new_rate_in_the_set_up_is_named_and_a_start_takes_a_set(name, tmp_path):
     cell = CASES[name][1]
     lab = lab_for(name, tmp_path / "start")

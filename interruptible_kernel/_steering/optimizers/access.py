@@ -126,7 +126,7 @@ class Optimizer:
 
     def has_trained(self) -> bool:
         live: Any = self.get()
-        return bool(int(live.iterations.value) if self.library == "keras" else getattr(live, "state", None))
+        return bool(int(live._iterations.value) if self.library == "keras" else getattr(live, "state", None))
 
     def defaults(self) -> dict[str, Value]:
         """What its constructor was called with, where it remembers that."""

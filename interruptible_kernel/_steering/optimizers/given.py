@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import torch
+
 from ..._control.changes import Value
 from ..._state.object_registry import ObjectRegistry, maker
 from ..._state.settings import Setting
 from ..._state.tuning_record import OptimizerRecord
+from ..._tracing.fit_frame import FitFrame
+from ..._tracing.trace import Trace
 from . import schedules
 from .access import as_value
 from .reach import Reached
@@ -36,11 +40,31 @@ def read(one: Reached, registry: ObjectRegistry, *, is_before_training: bool) ->
         given[PEAK] = _column(tables, PEAK) or (peaks if (peaks := _column(groups, PEAK)) != left else [])
         if is_tracked and not is_new and not _column(first, "lr"):
             given["lr"] = []
-    given = {key: values for key, values in given.items() if values}
+    if one.callback:
+        peaks_found = schedules.on_the_curve(one.callback, [part / 100 for part in range(100)])
+        given[PEAK] = [float(f"{rate:.4g}") for rate in peaks_found]
+    given = {key: list(map(_as_typed, values)) for key, values in given.items() if values}
     # A group that a line of the cell has changed under a name of its own is tracked anew, with the new values.
     is_retracked = any(record and maker(record.origin) and "param_groups" not in record.origin for record in tracked)
     is_as_made = not is_retracked and (is_tracked or (is_new and is_before_training))
     return OptimizerRecord(optimizer.cls.__name__, given, is_as_made)
+
+
+def read_on_the_way_back(one: Reached, trace: Trace, *, is_same_kernel: bool) -> OptimizerRecord:
+    """What the user gives it now, leaving out all that an earlier run or the way back may have moved."""
+    registry = trace.registry
+    optimizer, record = one.optimizer, read(one, registry, is_before_training=True)
+    groups = [registry.of(group) for group in optimizer.groups()] if optimizer.library == "torch" else [None]
+    whole = registry.of(optimizer.get())
+    is_used = optimizer.has_trained() or schedules.have_moved(one.schedulers) or (whole and whole.left is not None)
+    fits = {str(frame.serial) for frame in trace.frame.stack() if isinstance(frame, FitFrame)}
+    is_used = is_used or (is_same_kernel and whole and maker(whole.origin) in fits)  # a trainer has kept it
+    # load_state_dict() replaces the groups, and a fit's optimizer is only met as it is by then.
+    if is_used and optimizer.library != "fastai" and not all(group and group.left is not None for group in groups):
+        record.is_as_made = False
+    if not all(groups) and optimizer.library != "fastai" and not optimizer.own_schedule():
+        record.given = {key: values for key, values in record.given.items() if key not in one.writers}
+    return record
 
 
 def rate_key(given: dict[str, list[Value]]) -> str:
@@ -65,6 +89,16 @@ def for_comparing(one: Reached, record: OptimizerRecord) -> dict[str, Setting]:
 
 def _as_set(record: OptimizerRecord) -> dict[str, Value]:
     return {key: made.value for key, made in record.sets.items()}
+
+
+def _as_typed(value: Value) -> Value:
+    """0.1, and not the nearest number of single precision."""
+    short = float(f"{value:.7g}") if isinstance(value, float) else value
+    return (
+        short
+        if isinstance(short, float) and torch.tensor(short, dtype=torch.float32, device="cpu").item() == value
+        else value
+    )
 
 
 def _column(tables: list[dict[str, object]], key: str) -> list[Value]:

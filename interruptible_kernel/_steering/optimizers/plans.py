@@ -100,6 +100,8 @@ def writer_of(one: Reached, key: str, record: OptimizerRecord) -> str:
 def own_rates(one: Reached, record: OptimizerRecord) -> list[float]:
     """Where the schedule stands, which is not in the groups if they have just been edited by hand."""
     rates = one.optimizer.rates()
+    if one.callback and len(coming := schedules.on_the_curve(one.callback)) == len(rates):
+        return coming
     if len(record.displaced) == len(rates):
         return record.displaced
     schedulers = schedules.outermost(one.schedulers)

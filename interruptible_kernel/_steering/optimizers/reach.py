@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -30,6 +31,7 @@ class Reached:
     schedulers: list[object] = field(default_factory=list)  # torch's own, which can be rescaled
     others: list[object] = field(default_factory=list)  # any other library's, and the user's subclasses
     writers: dict[str, str] = field(default_factory=dict)  # who else assigns each setting
+    callback: object = None  # fastai's scheduler, if it has a curve for the rate
 
     @property
     def name(self) -> str:
@@ -73,7 +75,10 @@ def find(trace: Trace, baseline: Baseline, *, with_writers: bool = False) -> lis
             free = [name for name in names if name not in taken] or [f"{names[0]}_{len(found) + 1}"]
             found.append(Reached(optimizer, free))
             owners |= dict.fromkeys(map(id, optimizer.groups()), found[-1])
+    is_fastai = "fastai" in sys.modules
     for visit in visits:
+        for one in found if is_fastai and base_named(visit.value, "fastai", "ParamScheduler") else ():
+            one.callback = visit.value if "lr" in vars(visit.value)["scheds"] else one.callback
         for driven in schedules.driven_by(visit.value)[:1]:
             for one in [one for one in found if one.optimizer.owns(driven)]:
                 (one.schedulers if schedules.is_known(visit.value) else one.others).append(visit.value)

@@ -11,8 +11,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch.optim import lr_scheduler
 
+from ... import _log
 from ..._state.objects.looking import is_a, own_attributes
 from .access import Optimizer, library_of, like
 
@@ -94,3 +96,12 @@ def rescale(optimizer: Optimizer, schedulers: Iterable[object], factor: float) -
 
 def have_moved(schedulers: Iterable[object]) -> bool:
     return any(vars(scheduler).get("last_epoch", 0) > 0 for scheduler in schedulers)
+
+
+def on_the_curve(callback: Any, parts: Iterable[float] | None = None) -> list[float]:
+    """The highest rate that fastai's scheduler gives each group at these parts of the fit, or at its next step."""
+    with _log.ignoring(Exception, "reading a schedule"):
+        rates = [callback.scheds["lr"](part) for part in parts or [callback.learn.pct_train]]
+        table = torch.stack([torch.as_tensor(rate, device="cpu").flatten() for rate in rates])
+        return [float(rate) for rate in table.amax(0).expand(len(callback.learn.opt.hypers))]
+    return []

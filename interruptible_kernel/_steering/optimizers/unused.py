@@ -115,7 +115,7 @@ class Comparison:
         record, name = self._records[one.name], plans.label(one, key, self._found)
         made = record.sets.get(key)
         present = in_use(one.optimizer, key, made)
-        if yours == present or (made and made.value == max(yours)):
+        if plans.shown(yours) == plans.shown(present) or (made and made.value == max(yours)):
             return None
         value, remark = max(yours), ""
         is_moved = key == "lr" and (one.schedulers or key in one.writers) and before and present != before
@@ -129,7 +129,9 @@ class Comparison:
             advice = f"To use yours, resume with `--set {setting}`{remark}"
         else:
             advice = f"`--set` keeps the groups' ratios. To use yours, pause and assign it in `{one.name}.param_groups`"
-        first = f" (it began as {plans.shown(before)})" if before and before != present else ""
+        first = (
+            f" (it began as {plans.shown(before)})" if before and plans.shown(before) != plans.shown(present) else ""
+        )
         text = f"{start}`{name}` is {plans.shown(present)}{first} from the checkpoint"
         text += "" if start else f", not your {plans.shown(yours)}"
         return Unused(one.name, key, f"{one.name}.{key}={plans.shown(yours)}", text, advice)
