@@ -208,6 +208,7 @@ class Checkpointer:
             reasons=self._control.reasons,
             set_up=self._draws.record,
             code=self._draws.code(),
+            tuning=self.steering.tuner.record(),
         )
 
     @contextlib.contextmanager

@@ -238,6 +238,7 @@ class Session:
         resume, previous = self._find_the_start(draws)
         baseline = self._baseline = Baseline(trace.frame.scope, self.registry, previous)
         steering = Steering(trace, baseline, self.saver, self.history, self._collector, self._ranks, self._host.history)
+        steering.tuner.note_set_up(draws.feeding(baseline.needed), self._host.history)
         self._checkpointer = Checkpointer(
             trace, baseline, self.saver, self.status, self._ranks, self._ddp, draws, steering
         )
