@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,9 +30,14 @@ class Figures:
         return (self.lowest if goal.goes_down else self.highest).get(goal.metric)
 
 
+_known: weakref.WeakKeyDictionary[Attempt, Figures] = weakref.WeakKeyDictionary()
+
+
 def of(attempt: Attempt, *, after: int = -1) -> Figures:
-    path = attempt.folder / METRICS
-    return _read(path, path.stat().st_mtime_ns, path.stat().st_size, after) if path.is_file() else Figures()
+    """As they were when this `Attempt` was first asked about."""
+    if after >= 0:
+        return _read(attempt.folder / METRICS, after)
+    return _known.get(attempt) or _known.setdefault(attempt, _read(attempt.folder / METRICS, after))
 
 
 def goals(attempts: Iterable[Attempt]) -> list[Goal]:
@@ -58,8 +63,7 @@ def winners(attempts: list[Attempt]) -> set[Attempt]:
     return found
 
 
-@functools.lru_cache(maxsize=256)
-def _read(path: Path, changed_at: int, size: int, after: int) -> Figures:
+def _read(path: Path, after: int) -> Figures:
     found = Figures()
     for step, name, value in read_rows(path):
         if step > after:

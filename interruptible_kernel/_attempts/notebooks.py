@@ -87,7 +87,7 @@ class Filing:
 
     def _recorded(self, run: Path) -> tuple[Attempt, Path] | None:
         with _log.ignoring(OSError, "reading a folder that may be someone else's"):
-            for attempt in RunFolder(run).attempts()[-1:]:
+            if attempt := RunFolder(run).latest():
                 name = attempt.about.notebook
                 return (attempt, Path(os.path.abspath(self._place.folder / name))) if name else None
         return None

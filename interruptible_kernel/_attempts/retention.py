@@ -6,11 +6,11 @@ import functools
 import math
 import shutil
 from collections.abc import Iterator
-from pathlib import Path
 
 from .. import _text
+from .._control.goal import goal_of
 from .._control.options import Options
-from .._store.attempts import Attempt, RunFolder, size_of
+from .._store.attempts import Attempt, size_of
 from .._store.manifest import CheckpointEntry
 from . import figures, selection
 from .selection import Found
@@ -25,22 +25,20 @@ class Retention:
     def __init__(self) -> None:
         self.bad_from = math.inf  # the step from which the loss looks wrong
         self._has_told = False
+        self._size_of = functools.cache(lambda checkpoint, written_at: size_of(checkpoint))
 
-    def apply(self, folder: RunFolder, current: Attempt, options: Options) -> str:
+    def apply(self, attempts: list[Attempt], current: Attempt, options: Options) -> str:
         """Return what to tell the user."""
-        attempts = [current if one.number == current.number else one for one in folder.attempts()]
         needed = {found.path for found in self._needed(attempts, current)} | {options.source}
         sound = current.checkpoints
         kept = sound[-options.keep :] if options.keep else thinned(sound)
-        names = {entry.file for entry in kept} | {
-            path.name for path in needed if path and path.parent == current.folder
-        }
+        names = {entry.file for entry in kept} | {one.name for one in needed if one and one.parent == current.folder}
         current.remove([entry for entry in current.entries if entry.file not in names])
         on_disk = [Found(one, entry) for one in attempts for entry in one.checkpoints]
-        sizes = {found.path: _size_of(found.path, found.entry.time) for found in on_disk}
+        sizes = {found.path: self._size_of(found.path, found.entry.time) for found in on_disk}
         total = sum(sizes.values())
         budget = options.disk_budget or min(
-            _DEFAULT_BUDGET, int(_SHARE_OF_THE_DISK * (shutil.disk_usage(folder.path).free + total))
+            _DEFAULT_BUDGET, int(_SHARE_OF_THE_DISK * (shutil.disk_usage(current.folder).free + total))
         )
         deleted: list[Found] = []
         for found in _least_useful_first(attempts, current, options) if total > budget else ():
@@ -53,9 +51,9 @@ class Retention:
 
     def _needed(self, attempts: list[Attempt], current: Attempt) -> Iterator[Found]:
         for attempt in attempts:
-            line = selection.leading_to(attempts, attempt)
-            best = selection.best_of(attempts, attempt)
-            yield from (found for found in line if best and found.path == best.path)
+            goal = goal_of(attempt.about.goal)
+            if goal and (best := selection.best_among(selection.leading_to(attempts, attempt), goal)):
+                yield best
         pinned = current.pinned()
         yield from (Found(current, entry) for entry in current.checkpoints if entry.file in pinned)
         if good := selection.last_good(attempts, current, self.bad_from):
@@ -88,11 +86,6 @@ def thinned(entries: list[CheckpointEntry]) -> list[CheckpointEntry]:
         if 2 * (kept[place + 1].step - kept[place - 1].step) <= kept[-1].step - kept[place + 1].step:
             del kept[place]
     return kept
-
-
-@functools.lru_cache(maxsize=2**14)
-def _size_of(checkpoint: Path, written_at: float) -> int:
-    return size_of(checkpoint)
 
 
 def _least_useful_first(attempts: list[Attempt], current: Attempt, options: Options) -> Iterator[Found]:

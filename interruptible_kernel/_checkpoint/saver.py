@@ -57,6 +57,7 @@ class Saver:
         self.on_written: Callable[[], None] | None = None
         self.on_abandoned: Callable[[tuple[Curve, ...]], None] = lambda curves: None
         self._control, self._metrics, self._ranks = control, metrics, ranks
+        self._attempts: list[Attempt] = []  # read once, since no other run can write to the folder
         self._writer: threading.Thread | None = None
         self._has_waited = self._has_complained = False
         self._notices = CheckpointNotices(control, is_rank_zero=ranks.is_rank_zero)
@@ -67,7 +68,8 @@ class Saver:
         if not self._ranks.is_rank_zero:
             self._metrics.keep_no_rows()
             return
-        attempt = attempt or self._new_attempt(step, earlier_metrics and earlier_metrics.parent)
+        others = self.folder.attempts()
+        attempt = attempt or self._new_attempt(others, step, earlier_metrics and earlier_metrics.parent)
         about, facts = attempt.about, options.facts
         about.notebook = options.notebook_file and os.path.relpath(options.notebook_file, options.folder)
         known = about.facts.ids if about.facts.owner == facts.owner else ()
@@ -76,7 +78,9 @@ class Saver:
         if about.diverged_at and step < about.diverged_at - 1:
             about.diverged_at = None
         self.folder.take_over(attempt)
-        self.attempt, attempts = attempt, self.folder.attempts()
+        attempts = self._attempts = [*(one for one in others if one.number != attempt.number), attempt]
+        self._attempts.sort(key=lambda one: one.number)
+        self.attempt = attempt
         self._control.best = selection.best_of(attempts, attempt)
         if about.branch and (parent := selection.parent_of(attempts, attempt)):
             self.on_abandoned(figures.of(parent, after=about.branch.step).curves())
@@ -99,6 +103,11 @@ class Saver:
             with _log.ignoring(OSError, "recording an attempt's settings, which its next checkpoint does too"):
                 self.attempt.save_manifest()
 
+    def note_a_request(self) -> None:
+        """It is recorded with the checkpoint that follows."""
+        if self.attempt:
+            self.attempt.about.requests_at = sorted({*self.attempt.about.requests_at, self._control.step})
+
     def set_goal(self, goal: Goal | None, *, is_given: bool) -> None:
         """It is recorded with the next checkpoint."""
         if self.attempt and (self.attempt.about.goal, self.attempt.about.is_goal_given) != (str(goal or ""), is_given):
@@ -108,7 +117,7 @@ class Saver:
 
     def last_good(self, bad_step: int) -> Found | None:
         """Any thread may ask. The answer is kept on disk."""
-        found = selection.last_good(self.folder.attempts(), self.attempt, bad_step) if self.attempt else None
+        found = selection.last_good(self._attempts, self.attempt, bad_step) if self.attempt else None
         if found:
             found.attempt.pin(found.entry)
         return found
@@ -197,8 +206,7 @@ class Saver:
         self.folder.release()
         self.staging.release()
 
-    def _new_attempt(self, step: int, source: Path | None) -> Attempt:
-        attempts = self.folder.attempts()
+    def _new_attempt(self, attempts: list[Attempt], step: int, source: Path | None) -> Attempt:
         for earlier in attempts[-1:]:
             # It stood only for a start that came to nothing, so that `--resume` would not pass it over.
             is_empty = not (earlier.entries or earlier.about.branch or earlier.about.step or figures.of(earlier).series)
@@ -228,7 +236,7 @@ class Saver:
             self._metrics.mend()
             self._metrics.mark_saved(snapshot.step)
             if attempt and snapshot.scores:
-                control.best = selection.best_of(self.folder.attempts(), attempt)
+                control.best = selection.best_of(self._attempts, attempt)
             if attempt and self.on_written:
                 self.on_written()
         except Exception as error:
@@ -254,7 +262,7 @@ class Saver:
     def _tidy(self) -> None:
         if self.attempt and not self._control.save_error:
             with _log.ignoring(OSError, "deleting older checkpoints"):
-                if text := self.retention.apply(self.folder, self.attempt, self._control.options):
+                if text := self.retention.apply(self._attempts, self.attempt, self._control.options):
                     self._control.tell(text)
 
 

@@ -25,6 +25,7 @@ class Change:
     optimizer: str  # empty for all of them
     key: str
     value: Value
+    is_only_checked: bool = False  # before a rewind, so that bad input does not stop the run
 
     @property
     def target(self) -> str:

@@ -22,8 +22,8 @@ class RepeatOutcome:
 class RepeatedSteps:
     """Is shown each new value, under the history's lock, and reports once."""
 
-    def __init__(self, file: Path, offset: int, on_outcome: Callable[[RepeatOutcome], None]) -> None:
-        """The rows after `offset` are those that the checkpoint did not know of."""
+    def __init__(self, file: Path, offset: int, until: float, on_outcome: Callable[[RepeatOutcome], None]) -> None:
+        """The rows after `offset` are those that the checkpoint did not know of. None after step `until` counts."""
         self._on_outcome = on_outcome
         self._expected: dict[tuple[int, str], collections.deque[str]] = {}
         self._agreed: set[int] = set()
@@ -33,7 +33,7 @@ class RepeatedSteps:
             rows.seek(offset)
             text = rows.read(_MOST_BYTES).decode(errors="replace")
         for row in csv.reader(text[: text.rfind("\n") + 1].splitlines(keepends=True)):
-            if len(row) == 3 and row[0].isdecimal() and "loss" in row[1].lower():
+            if len(row) == 3 and row[0].isdecimal() and int(row[0]) <= until and "loss" in row[1].lower():
                 self._expected.setdefault((int(row[0]), row[1].removeprefix("'")), collections.deque()).append(row[2])
         self._last = max((step for step, _ in self._expected), default=0)
 

@@ -53,10 +53,8 @@ class CellIdentity:
 
     def identify(self, cell: Cell, options: Options) -> Options:
         """Fill in the cell's facts. Raises if it is to resume, and it is in doubt from what."""
-        from .._steering.cell_outline import CellOutline, check_metric  # which imports torch
+        from .._steering.cell_outline import CellOutline  # which imports torch
 
-        if options.best:
-            check_metric(options.best.metric, cell.tree, self._shell.user_ns)
         with compiling_again():
             outline, digest = CellOutline(cell.tree, self._shell.user_ns), notebooks.digest_of(cell.tree)
             made_by = {name: made[1] for name in outline.reached if (made := self._maker(name))}

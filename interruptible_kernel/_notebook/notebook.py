@@ -161,6 +161,8 @@ class Notebook:
         """Stop it if it is live, and run its cell again from that checkpoint."""
         assert run._restart
         self._interference.end()
+        if run.state._is_live and changes:
+            run._set(tuple(dataclasses.replace(change, is_only_checked=True) for change in changes))
         if run.state._is_live:
             self._presenter(run).is_superseded = True
             try:
@@ -171,6 +173,22 @@ class Notebook:
                 raise TrainingError(run._control.summary)
             self._presenter(run).refresh()
         run._restart(source, changes)
+
+    @contextlib.contextmanager
+    def undoing_a_refusal(self, run: Run) -> Iterator[None]:
+        """A rewind that is refused leaves the run as it had ended, and not as a failed one."""
+        runner, restart = run._runner, run._restart
+        try:
+            yield
+        except TrainingError:
+            if (
+                run._runner is not runner
+                and isinstance(run.error, TrainingError)
+                and not run._runner.has_work_to_keep()
+            ):
+                runner.control.previous_run = run._control.previous_run
+                runs.add(runner, restart, continues=True)
+            raise
 
     def request(self, run: Run, action: Callable[[], None]) -> None:
         """Pause or stop from a cell, and say there what came of it."""

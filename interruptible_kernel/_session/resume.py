@@ -7,6 +7,7 @@ copied first, and a refusal puts it back. What is too large to copy is only watc
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -38,7 +39,7 @@ from .._state.objects import closures, randomness
 from .._state.walk import variable_of
 from .._steering.resuming import SetRefused, SettingsResume
 from .._steering.tuning import Tuner
-from .._store.attempts import METRICS, size_of
+from .._store.attempts import METRICS, Attempt, size_of
 from .._tracing.baseline import Baseline
 from .._tracing.frames import Frame, Loop
 from .._tracing.protocols import Unwind
@@ -242,7 +243,10 @@ class Resume:
     def _compare_repeated_steps(self) -> None:
         self._evidence.is_edited = bool(self._report.edits)
         length = self._found.saved_state.record.metrics.length
-        repeats = RepeatedSteps(self._found.path.with_name(METRICS), length, self._evidence.repeats_compared)
+        # From an older checkpoint, the first time may have had a pause with an edit, or a set.
+        requests = Attempt.read(self._found.path.parent).about.requests_at if self._attempt is None else []
+        until = min((step for step in requests if step >= self._found.step), default=math.inf)
+        repeats = RepeatedSteps(self._found.path.with_name(METRICS), length, until, self._evidence.repeats_compared)
         self._status.metrics.repeats = repeats if repeats.is_waiting else None
 
     def _seed_a_new_rank(self) -> None:

@@ -3,18 +3,11 @@
 from __future__ import annotations
 
 import ast
-import difflib
 import types
 from collections.abc import Mapping
 
-from .. import _text
-from .._errors import BadInput
-from .._metrics.collector import looks_like_a_metric
-from .._owner import is_user_module
 from .._source.effects import Reader
-from .._source.functions import nested_code
 from .._source.sites import Scope, Site, names_read
-from .._state.object_registry import ObjectRegistry
 from .._state.objects import kinds, user_code
 from .._state.objects.kinds import Kind
 
@@ -73,32 +66,3 @@ def _behind(names: set[str], namespace: Mapping[str, object]) -> set[str]:
         found |= new
         pending += new
     return found
-
-
-def check_metric(metric: str, tree: ast.Module, namespace: dict[str, object]) -> None:
-    """Refuse a figure that the code nowhere names, if all the code that trains can be seen."""
-    words = {word for node in ast.walk(tree) for _, word in ast.iter_fields(node) if isinstance(word, str)}
-    if metric.rpartition(".")[2] in words | {"loss"}:
-        return
-    roots = {name: namespace[name] for name in names_read([tree]) & namespace.keys()}
-    for value, _, _, _ in ObjectRegistry(namespace).reachable(roots):
-        if type(value) is types.ModuleType and is_user_module(value.__name__):
-            return
-        words |= {value} if type(value) is str else set()
-        for function in user_code.functions_of(value if kinds.kind_of(value) is Kind.CODE else type(value)):
-            if function.__globals__ is not namespace:
-                return
-            for code in nested_code(function.__code__):
-                constants = [part for one in code.co_consts for part in (one if type(one) is tuple else [one])]
-                words |= {
-                    *code.co_names,
-                    *code.co_varnames,
-                    *code.co_cellvars,
-                    *(c for c in constants if type(c) is str),
-                }
-    is_put_together = any(word in metric and word.strip("_/ .") != word and word.strip("_/ .") for word in words)
-    if "backward" in words and metric.rpartition(".")[2] not in words and not is_put_together:
-        figures = sorted(word for word in words if word.isidentifier() and word.islower() and looks_like_a_metric(word))
-        close = difflib.get_close_matches(metric, figures, 12, 0)
-        choices = f"It has {_text.names(close, 12)}" if close else f"Record it with `ik.log({metric}=...)`"
-        raise BadInput(f"`--best`: this cell has no figure called `{_text.clip(metric)}`. {choices}.")

@@ -52,7 +52,7 @@ class Steering:
         self._waits_for, self._has_seen_nan = 0.0, False
         watch = DivergenceWatch(trace.control, history, saver)
         history.on_loss, saver.on_written = watch.see, watch.checkpoint_written
-        collector.observer, collector.wants = self._see, self._wants
+        collector.observer, collector.wants, collector.rate_factors = self._see, self._wants, self.tuner.rate_factors
 
     def watcher(
         self, other: StatementWatcher | None = None, save_before: Callable[[Site], None] | None = None
@@ -101,6 +101,7 @@ class Steering:
     def take_request(self) -> None:
         has_changes = bool(self._control.changes)
         self.tuner.take_request()
+        self._saver.note_a_request()
         if has_changes:
             self.record_settings()
 

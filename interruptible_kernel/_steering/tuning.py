@@ -67,7 +67,8 @@ class Tuner:
         if not (changes := self._ranks.first(asked)):
             return
         try:
-            control.changes_outcome = self._set(self.check(changes))
+            plan = self.check(changes)
+            control.changes_outcome = "" if changes[0].is_only_checked else self._set(plan)
         except BadInput as error:
             control.changes_outcome = BadInput(f"{error} Nothing was changed.")
 

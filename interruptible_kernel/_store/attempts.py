@@ -177,8 +177,10 @@ class RunFolder:
 
     def attempts(self) -> list[Attempt]:
         """Oldest first."""
-        folders = [path for path in self.path.glob("attempt-*") if path.name[8:].isdecimal() and path.is_dir()]
-        return sorted(map(Attempt.read, folders), key=lambda attempt: attempt.number)
+        return list(map(Attempt.read, self._folders()))
+
+    def latest(self) -> Attempt | None:
+        return next(map(Attempt.read, reversed(self._folders())), None)
 
     def acquire(self) -> None:
         """Take the folder for writing, which also proves that it can be written."""
@@ -188,7 +190,8 @@ class RunFolder:
         except OSError as error:
             raise self._unwritable(error) from None
         for attempt in self.attempts():
-            attempt.clear_leftovers()
+            if not attempt.about.state:
+                attempt.clear_leftovers()
 
     def hold(self) -> None:
         """Take the folder again if it has been deleted, and the lock with it."""
@@ -202,7 +205,7 @@ class RunFolder:
 
     def new_attempt(self) -> Attempt:
         """Nothing is written until `take_over`."""
-        number = max((attempt.number for attempt in self.attempts()), default=0) + 1
+        number = max((int(folder.name[8:]) for folder in self._folders()), default=0) + 1
         return Attempt(self.path / f"attempt-{number:03}", Manifest(time.time(), "", "", []))
 
     def take_over(self, attempt: Attempt) -> None:
@@ -211,6 +214,10 @@ class RunFolder:
             attempt.save_manifest()
         except OSError as error:
             raise self._unwritable(error) from None
+
+    def _folders(self) -> list[Path]:
+        folders = [path for path in self.path.glob("attempt-*") if path.name[8:].isdecimal() and path.is_dir()]
+        return sorted(folders, key=lambda path: int(path.name[8:]))
 
     def _unwritable(self, error: OSError) -> CheckpointError:
         return CheckpointError(

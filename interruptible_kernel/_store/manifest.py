@@ -53,4 +53,5 @@ class Manifest(Struct):
     state: str = ""  # as it last ended; empty while it is live, and after a crash
     step: int = 0
     elapsed: float = 0.0
+    requests_at: list[int] = field(default_factory=list)  # the steps at which the user could have changed the run
     diverged_at: int | None = None

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import sys
@@ -106,10 +107,15 @@ def test_exit_codes(tmp_path):
         assert process.stdout.readline() == "waiting\n"
         process.terminate()
         assert outcome(process)[0] == 75
-    with run("open('after', 'w')", *["%%train\nfor _ in range(2): pass"] * 2) as process:
-        assert "Cells 2 and 3 both train" in process.stdout.readline()
+    with run("total = 0", *["%%train\nfor _ in range(2): total += 1"] * 2, "print('total', total)") as process:
+        assert "total 4" in outcome(process)[1]
     with running(*COMMAND, "job.ipynb", "--resume") as process:
-        assert outcome(process)[0] == 2
+        code, said = outcome(process)
+    assert (code, "total 4" in said, re.findall(r"attempt-\d+(?=/.*\nTo train more)", said)) == (
+        0,
+        True,
+        ["attempt-001", "attempt-002"],
+    )
     with running(*COMMAND, "absent.ipynb") as process:
         assert outcome(process) == (2, "Cannot read absent.ipynb: No such file or directory.\n")
 

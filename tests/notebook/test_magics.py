@@ -140,7 +140,7 @@ def test_list_load_and_clean(kernel):
     kernel.must("model = mlp(5); before = digest(model)")
     assert "model.0.weight" in kernel.fails("%train load job")
     assert kernel.value("before == digest(model)")
-    assert kernel.must("%train list").count("finished") == 2
+    assert kernel.must("%train list").count("finished  train_runs") == 2
     assert "attempt-001 (up to step 12" in kernel.must("%train clean")
     assert [path.parent.name for path in kernel.folder.rglob("*.pt")] == ["attempt-002"]
 
@@ -212,4 +212,12 @@ def test_terminal_ipython(tmp_path):
 def test_only_the_interface_is_public():
     code = "import interruptible_kernel as ik; print([name for name in dir(ik) if name[0] != '_'])"
     public = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert eval(public) == ["TrainingError", "get", "load", "load_ipython_extension", "log", "unload_ipython_extension"]
+    assert eval(public) == [
+        "TrainingError",
+        "attempts",
+        "get",
+        "load",
+        "load_ipython_extension",
+        "log",
+        "unload_ipython_extension",
+    ]

@@ -86,7 +86,7 @@ def test_bad_input_gets_the_choices_and_changes_nothing(kernel):
         "%train compare other": "This notebook has `train`",
         f"%%train --from 3\n{loop()}": "steps 6, 12 and 13",
         f"%%train --best val_los\n{loop()}    val_loss = 1": "`val_loss`",
-        f"%%train --best gap\n{loop()}": "--best min:gap",
+        f"%%train --best gap\n{loop()}    gap = 1": "--best min:gap",
         f"%%train --for ever\n{loop()}": "`20m`",
         f"%%train --on-nan stop\n{loop()}": "`warn` or `pause`",
         f"%%train --keep some\n{loop()}": "--keep all",
@@ -94,3 +94,17 @@ def test_bad_input_gets_the_choices_and_changes_nothing(kernel):
     }.items():
         said = kernel.fails(line)
         assert (choices in said, len(said) < 300, kernel.value(state)) == (True, True, before), said
+
+
+def test_a_rewind_over_an_earlier_set_raises_no_alarm_and_a_refused_one_leaves_the_run_as_it_was(kernel):
+    kernel.must("import interruptible_kernel as ik; open('pause', 'w').close()")
+    kernel.must(
+        f"%%train --background --every 1epoch\n{loop(3)}    if epoch == 1 and os.path.exists('pause'): ik.get().pause()"
+    )
+    kernel.until_state("paused")
+    kernel.must("os.remove('pause')\n%train set lr=0.1\n%train resume")
+    weights = kernel.value("digest(model)")
+    assert "`weight_decay`" in kernel.fails("%train rewind 6 --set nothing=1")
+    assert kernel.value("digest(model), str(ik.get().state), len(ik.attempts())") == (weights, "finished", 1)
+    said = kernel.must("%train rewind 6")
+    assert ("the 6 steps repeated" in said, kernel.value("ik.get().verdict")) == (True, "exact")

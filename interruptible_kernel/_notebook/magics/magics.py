@@ -16,6 +16,7 @@ from ..._control import options as run_options
 from ..._control import runs
 from ..._control.advice import resume_line
 from ..._control.changes import parse_changes
+from ..._control.goal import goal_of
 from ..._control.status import State
 from ..._errors import BadInput
 from ..notebook import Notebook
@@ -86,9 +87,13 @@ class TrainMagics(Defaults):
         --retries N     with either: after a crash, resume up to N times
         """
         given = arguments.parse(arguments.split(line), "%%train", CELL_FLAGS)
-        options = options_of(given, self, self._places.named(given))
         with self._notebook.taking_interrupts():
-            run = self._notebook.start(prepare(self._shell, line, cell), options)
+            prepared = prepare(self._shell, line, cell)
+            if (best := given.flags.get("--best", "off")).lower() != "off":
+                from ..._steering.metric_names import check_metric  # which imports torch
+
+                check_metric(goal.metric if (goal := goal_of(best)) else best, prepared.tree, self._notebook.namespace)
+            run = self._notebook.start(prepared, options_of(given, self, self._places.named(given)))
             return self._wait_unless("--background" in given.flags or self.background, run)
 
     @line_magic("train")  # type: ignore[arg-type]
@@ -261,7 +266,7 @@ class TrainMagics(Defaults):
             )
             chosen.attempt.pin(chosen.entry)  # the stop's own checkpoint must not push it out
             source = chosen.path
-        with self._notebook.taking_interrupts():
+        with self._notebook.taking_interrupts(), self._notebook.undoing_a_refusal(run):
             self._notebook.rewind(run, source, changes)
             return self._wait_unless("--background" in given.flags, run)
 
