@@ -81,6 +81,8 @@ class Capture:
             problems=list(dict.fromkeys(encoder.problems)),
             obstacles=list(dict.fromkeys(trace.unrepeatable + self._position.obstacles)),
             python=closures.PYTHON,
+            wants_to_finish=trace.finish.is_waiting,
+            finished_early_at=trace.finish.step,
         )
 
     def _snapshot(self, record: Record, *, is_end: bool = False) -> Snapshot:

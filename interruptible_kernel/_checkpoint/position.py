@@ -166,6 +166,8 @@ class PositionRecorder:
             pass_work=loop.pass_work,
             first_call=loop.first_call,
             has_trained=self._trace.backwards != loop.pass_backwards,
+            total=loop.total if loop.span is None else len(loop.span),
+            cut=loop.is_cut,
             draws=position,
             kept=self.encoder.variable(f"the comprehension on line {loop.site.line}", kept),
         )

@@ -70,6 +70,8 @@ class LoopRecord(Struct, kw_only=True):
     kept: Saved
     iterator: Saved = None  # only if drawing again cannot bring it back
     has_trained: bool = False  # the open pass has called backward()
+    total: int | None = None  # as it was asked for, which may be under `passes` if a pause has shortened it
+    cut: bool = False  # by Finish
 
 
 class FrameRecord(Struct):
@@ -136,6 +138,8 @@ class Record(RunRecord, kw_only=True):
     half_step: bool = False
     finished: bool = False
     lacked_memory: bool = False
+    wants_to_finish: bool = False  # asked for, and no loop is cut yet
+    finished_early_at: int | None = None  # the step at which Finish cut the loops
 
 
 class Malformed(Exception):

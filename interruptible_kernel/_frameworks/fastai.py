@@ -9,9 +9,11 @@ from typing import Any
 
 from .._patches import replace_attribute
 from .._state.objects.views import Attributes
+from .fit import Length
 from .protocol import Replacement, StartFit, View
 
 NEEDS = "Learner._do_fit Learner._do_epoch Learner._with_events Learner.all_batches CancelEpochException"
+NEEDS += " CancelFitException"
 
 
 def views(module: ModuleType) -> dict[type, View]:
@@ -28,19 +30,37 @@ def patches(module: ModuleType) -> dict[tuple[type, str], Replacement]:
             return {"learn": learn, "opt": learn.opt, "callbacks": callbacks, "counters": counters}
 
         run, all_batches = start(state), learn.all_batches
+        if run.is_left_out:
+            return None
+        planned: dict[str, Any] = {"epochs": arguments[0] if arguments else keywords.get("n_epoch")}
+        length = Length(
+            lambda: {"epochs": planned.get("epochs", learn.n_epoch)},
+            lambda: {"epochs": run.note["epoch"]},
+            lambda: any(type(callback).__name__ == "ParamScheduler" for callback in learn.cbs),
+            is_live=True,
+        )
 
         def epochs() -> None:
+            planned.clear()  # from here on, `learn.n_epoch` is this fit's
             run.expect(learn.n_epoch)
             if run.is_resuming and (bar := getattr(getattr(learn, "progress", None), "mbar", None)) is not None:
                 bar.update(0)  # which starts its clock
-            for epoch in range(run.note.get("epoch", 0), learn.n_epoch):
-                learn.epoch = run.note["epoch"] = epoch
-                learn._with_events(learn._do_epoch, "epoch", module.CancelEpochException)
+            is_left = run.begin(getattr(learn.dls.train, "rng", None))
+            while not is_left and run.note.setdefault("epoch", 0) < learn.n_epoch:
+                learn.epoch = run.note["epoch"]
+                try:
+                    learn._with_events(learn._do_epoch, "epoch", module.CancelEpochException)
+                except module.CancelFitException:
+                    run.end(is_stopped=True)
+                    raise
                 recorder = getattr(learn, "recorder", None)
                 if recorder and recorder.values:
                     run.log(
                         dict(zip(recorder.metric_names[1:], recorder.values[-1], strict=False)) | {"train_loss": None}
                     )
+                run.note["epoch"] += 1
+                is_left = run.epoch_done(is_last=False, generator=getattr(learn.dls.train, "rng", None))
+            run.end()
 
         def batches() -> None:
             if not learn.training:
@@ -49,13 +69,14 @@ def patches(module: ModuleType) -> dict[tuple[type, str], Replacement]:
             learn.n_iter = len(learn.dl)
             feed = run.feed(lambda: iter(learn.dl), learn.n_iter, getattr(learn.dl, "rng", None))
             for index in itertools.count(run.steps_in_epoch):
-                run.boundary()
-                if (batch := next(feed, None)) is None:
+                is_left = run.boundary()
+                run.expect(learn.n_epoch)
+                if is_left or (batch := next(feed, None)) is None:
                     return
                 learn.one_batch(index, batch)
                 run.step_done(loss=getattr(learn, "loss", None), lr=learn.opt.hypers[-1].get("lr"))
 
         with replace_attribute(learn, "_do_fit", epochs), replace_attribute(learn, "all_batches", batches):
-            return run.run(lambda: original(learn, *arguments, **keywords))
+            return run.run(lambda: original(learn, *arguments, **keywords), length)
 
     return {(module.Learner, "fit"): fit}

@@ -2,28 +2,55 @@
 
 An adapter reports to a `Fit`, and gets safe points, checkpoints, progress and re-entry as any loop does:
 
+    fit.begin()                                               when all is ready for the first epoch
     batches = fit.feed(lambda: iter(loader), len(loader))     at the start of each epoch
     fit.boundary()                                            before each step draws its data
     fit.step_done(loss=loss)                                  after it
+    fit.epoch_done(is_last=False)                             after the epoch's validation and callbacks
+    fit.end()                                                 before the callbacks that end the training
+
+`boundary` and `epoch_done` answer whether the user has asked to finish. The adapter then stops the framework.
 
 When `fit.is_resuming`, the adapter starts the framework at `fit.epoch`. The feed then catches up, and restores
-the state.
+the state; between two epochs, `begin` does.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from .._control.advice import resume_line
 from .._data.iterator_tracking import TrackedIterator
 from .._data.named_iterators import CountingIterator
 from .._state.objects import randomness
+from .._tracing.endings import finishing
 from .._tracing.fit_frame import FitFrame
 from .._tracing.frames import Loop, Role
 from .._tracing.protocols import SavedFit
 from .._tracing.tracer import Tracer
+from . import schedules
 
 _OWN_GENERATOR = "the loader's own"
+_SCHEDULE = (
+    "The learning rate follows a schedule. If that depends on the length, the result is not that of one fit of the new "
+    "length: the steps so far were taken under the old one."
+)
+
+Amounts = dict[str, float]  # of "epochs" and "steps"
+
+
+@dataclass
+class Length:
+    """How an adapter reads the length of its fit."""
+
+    limits: Callable[[], Amounts]  # the settings as they are now; one that is not set is left out
+    done: Callable[[], Amounts]
+    has_a_schedule: Callable[[], bool]
+    schedulers: Callable[[], list[object]] = list  # torch's, which the fit has built for its length
+    is_live: bool = False  # the running fit follows a change of its limits
+    builds_state: bool = False  # so even a finished fit has to get as far as `begin` to be restored
 
 
 class Fit:
@@ -37,6 +64,9 @@ class Fit:
         self._saved: SavedFit | None = None
         self._has_begun = True
         self._drawn = 0  # at the latest boundary
+        self._length: Length
+        self._limits: Amounts = {}
+        self._has_ended = False
 
     @property
     def is_resuming(self) -> bool:
@@ -51,6 +81,17 @@ class Fit:
     def note(self) -> dict[str, Any]:
         return self.frame.note
 
+    @property
+    def is_left(self) -> bool:
+        """Whether Finish has cut this fit."""
+        return self._epochs.is_cut
+
+    @property
+    def is_left_out(self) -> bool:
+        """Whether Finish has cut an earlier fit of the same call, as in fastai's `fine_tune`."""
+        entry = self._trace.frame.entry
+        return entry is not None and entry.serial == self._trace.finish.statement
+
     def expect(self, epochs: int | None) -> None:
         self._epochs.total = epochs if epochs and epochs > 0 else None
 
@@ -61,8 +102,9 @@ class Fit:
         """Something that a resume would not bring back."""
         self.frame.doubts.add(reason)
 
-    def run(self, body: Callable[[], Any]) -> Any:
+    def run(self, body: Callable[[], Any], length: Length) -> Any:
         trace, frame = self._trace, self.frame
+        self._length, self._limits = length, length.limits()
         assert frame.caller
         if trace.replay and trace.replay.has_result(frame.caller, frame.scope):
             return self._calls.recorded()
@@ -72,8 +114,10 @@ class Fit:
         self._calls.push(frame)
         try:
             if trace.replay:
-                self._saved = trace.replay.saved_fit(frame)
-                frame.note, self._epochs.passes = self._saved.note, self._saved.epochs_begun - 1
+                saved = self._saved = trace.replay.saved_fit(frame)
+                frame.note, self._epochs.passes = saved.note, saved.epochs_begun - (not saved.is_between_epochs)
+                if not length.builds_state:
+                    self._end_unless_longer()
             frame.value = body()
             if self._epochs.passes and not self.is_resuming:
                 trace.listener.fit_ends(frame, self._epochs)
@@ -87,12 +131,24 @@ class Fit:
             trace.step = trace.step_frame = None
             self._calls.pop(frame)
 
+    def begin(self, generator: object = None) -> bool:
+        """Return whether the fit is to end without another epoch. `generator` is as for `feed`."""
+        self._end_unless_longer()
+        saved = self._saved
+        if not (saved and saved.is_between_epochs):
+            return False
+        self._trace.rng.loaders.forget_passes()  # the framework has started its loader for the wrong epoch
+        randomness.restore(saved.opened, _named(generator))
+        self.frame.loops[:] = [self._epochs]
+        self._arrive(self._epochs)
+        return finishing.leaves(self._trace, self.frame, self._epochs)
+
     def feed(
         self, start: Callable[[], Iterator[object]], steps: int | None, generator: object = None
     ) -> CountingIterator:
         """Start an epoch. `generator` is one that only the loader uses."""
         rng, saved, replay = self._trace.rng, self._saved, self._trace.replay
-        own = {_OWN_GENERATOR: generator} if generator else {}
+        own = _named(generator)
         if saved and replay:
             rng.loaders.forget_passes()  # the framework has started its loader for the wrong epoch
             rng.restore(saved.opened)
@@ -109,22 +165,52 @@ class Fit:
         self._trace.open_training_loop(self.frame, loop)
         self._drawn = 0
         if saved and replay:
-            replay.arrive(self.frame, loop)
-            self._saved = None
+            self._arrive(loop)
         return CountingIterator(iterator, loop.draws)
 
     @property
     def steps_in_epoch(self) -> int:
         return self._batches.passes
 
-    def boundary(self) -> None:
+    def boundary(self) -> bool:
         loop, self._has_begun = self._batches, True
         assert loop.draws
         if self._trace.control.attention:
-            self._trace.listener.safe_point(self.frame, loop)
+            self._safe_point(loop)
+            finishing.leaves(self._trace, self.frame, loop)
         self._trace.waited += loop.draws.waited
         self._drawn, loop.draws.waited = loop.draws.count, 0.0
         self._trace.begin_stepping()
+        return loop.is_cut
+
+    def epoch_done(self, *, is_last: bool, generator: object = None) -> bool:
+        """Only Finish acts here, so that it needs no step of the next epoch. Other requests wait for that."""
+        trace, epochs = self._trace, self._epochs
+        if self.is_left or self.is_resuming or not epochs.passes:
+            return self.is_left
+        epochs.is_inside, self.frame.loops[:] = False, [epochs]
+        self.frame.opened = randomness.capture(_named(generator))
+        if trace.control.wanted == "finish" and not is_last:  # no framework would start again with nothing to do
+            self._safe_point(epochs)
+        if trace.finish.is_waiting:
+            self._note_the_length()
+            finishing.leaves(trace, self.frame, epochs)
+        return self.is_left
+
+    def end(self, *, is_stopped: bool = False, doubt: str = "") -> None:
+        """Keep the state from which a longer fit would go on. `doubt` is why that would not equal one longer fit."""
+        trace, frame, has_ended, self._has_ended = self._trace, self.frame, self._has_ended, True
+        is_outermost = not any(caller.loops for caller in frame.stack()[:-1])
+        if is_outermost and frame.loops and not (has_ended or self.is_left or self.is_resuming or trace.unwinding):
+            self._note_the_length()
+            frame.note["stopped"] = is_stopped
+            frame.doubts |= {doubt} if doubt else set()
+            trace.listener.training_ends(frame, frame.loops[-1], None)
+
+    def overruns(self, why: str) -> None:
+        """The fit has been cut, and has to take one more step all the same."""
+        self._trace.control.resumed([why])
+        self._trace.control.tell(f"The result is approximate: {why}.", is_warning=True)
 
     def step_done(self, **metrics: object) -> None:
         self._batches.passes += 1
@@ -135,6 +221,55 @@ class Fit:
     def log(self, metrics: Mapping[str, Any]) -> None:
         self._trace.listener.fit_logged(metrics)
 
+    def _safe_point(self, loop: Loop) -> None:
+        self._note_the_length()
+        before = self._length.limits()
+        self._trace.listener.safe_point(self.frame, loop)
+        if (now := self._length.limits()) == before:
+            return
+        if self._length.is_live:
+            self._note_the_length()
+            schedule = f" {_SCHEDULE}" * self._length.has_a_schedule()
+            self._trace.control.tell(f"The fit's length is now {_shown(now)}, not {_shown(before)}.{schedule}")
+        else:
+            self._trace.control.tell(
+                f"The new length of {_shown(now)} does not count for `{self.frame.scope.name}`, which has begun. To "
+                f"make it count, run the training cell with `{resume_line(self._trace.control.options)}`.",
+                is_warning=True,
+            )
+
+    def _note_the_length(self) -> None:
+        if self._length.is_live:
+            self._limits = self._length.limits()
+        self.frame.note |= {"limits": self._limits, "done": self._length.done()}
+
+    def _end_unless_longer(self) -> None:
+        note, limits, replay = self.frame.note, self._limits, self._trace.replay
+        if replay and self._saved and self._saved.is_finished:
+            has_room = all(note["done"][unit] < limit for unit, limit in limits.items())
+            if not has_room or limits == note["limits"] or note.get("stopped"):
+                replay.end_if_finished()
+
+    def _arrive(self, loop: Loop) -> None:
+        replay, before = self._trace.replay, self.frame.note.get("limits", self._limits)
+        assert replay
+        if before != self._limits:
+            edit = f"the fit's length was {_shown(before)} and is now {_shown(self._limits)}"
+            replay.note_edit(edit, _SCHEDULE * self._length.has_a_schedule())
+        keep_the_new_length = schedules.remember(self._length.schedulers() if before != self._limits else ())
+        replay.arrive(self.frame, loop)
+        keep_the_new_length()
+        self._saved, self.frame.note["limits"] = None, self._limits
+
     def _fetch_failed(self, draws: TrackedIterator, error: BaseException) -> None:
         if draws.count == self._drawn and not self.is_resuming:
             self._trace.listener.fetch_failed(self.frame, self._batches, draws, error)
+
+
+def _named(generator: object) -> dict[str, object]:
+    return {_OWN_GENERATOR: generator} if generator else {}
+
+
+def _shown(limits: Amounts) -> str:
+    parts = [f"{count:,.10g} {unit.removesuffix('s' * (count == 1))}" for unit, count in limits.items()]
+    return " or ".join(parts) or "unlimited"

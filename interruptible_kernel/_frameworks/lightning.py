@@ -7,20 +7,23 @@ of the next `advance`, and a callback gives only the metrics.
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from .._patches import replace_attribute
 from .._state.objects.views import Attributes
-from .fit import Fit
+from .fit import Amounts, Fit, Length
 from .protocol import Replacement, StartFit, View
 
 NEEDS = "Trainer.fit Callback loops.fetchers._PrefetchDataFetcher loops.training_epoch_loop._TrainingEpochLoop.advance"
 
+_NO_SUMS = "Finish took one more step, since Lightning has an epoch's figures only after a step"
+_DEFAULT_EPOCHS = 1000
 _REBUILDERS = {"StochasticWeightAveraging", "BaseFinetuning", "ModelPruning"}
 _PROGRESS = "fit_loop.epoch_progress " + " ".join(
     f"fit_loop.epoch_loop.{name}"
@@ -53,7 +56,7 @@ def patches(module: ModuleType) -> dict[tuple[type, str], Replacement]:
                     trainer.accumulate_grad_batches = accumulation  # its scheduler refuses to start on its own value
                     raise
 
-        return driver.run.run(body)
+        return driver.run.run(body, driver.length)
 
     return {(module.Trainer, "fit"): fit}
 
@@ -67,11 +70,17 @@ class _Driver:
         self._sums = _EpochSums(self._loop)
         self._feed: Any = None
         self._loss: Any = None
+        self._undo: contextlib.ExitStack
         self.run: Fit = start(self._state)
+        self.length = Length(self._limits, self._done, lambda: bool(self._schedulers()), self._schedulers, is_live=True)
 
     def attach(self, undo: contextlib.ExitStack) -> None:
         trainer, fetcher = self._trainer, self._module.loops.fetchers._PrefetchDataFetcher
         self._advance, self._iterate, self._next = self._loop.advance, fetcher.__iter__, fetcher.__next__
+        epochs, self._undo = trainer.fit_loop, undo
+        self._on_run_start, self._on_advance_end = epochs.on_run_start, epochs.on_advance_end
+        if self.run.is_resuming and trainer.current_epoch > self.run.note["first"] + self.run.epoch:
+            self._set_the_epoch()  # or a trainer that has been at its end would not start
         for kind in {base.__name__ for one in trainer.callbacks for base in type(one).__mro__} & _REBUILDERS:
             self.run.doubt(f"`{kind}` changes the trainer or the model as epochs go by, which a resume does not redo")
         callback = self._callback()
@@ -79,6 +88,8 @@ class _Driver:
         undo.callback(lambda: trainer.callbacks.remove(callback))
         changes: list[tuple[Any, str, object]] = [(self._loop, "advance", self._step)]
         changes += [
+            (epochs, "on_run_start", self._begin),
+            (epochs, "on_advance_end", self._end_epoch),
             (fetcher, "__iter__", lambda one: self._start_epoch(one)),
             (fetcher, "__next__", lambda one: self._draw(one)),
         ]
@@ -95,7 +106,7 @@ class _Driver:
         return self._given | {
             "trainer": trainer,
             "optimizers": list(trainer.optimizers),
-            "schedulers": [config.scheduler for config in trainer.lr_scheduler_configs],
+            "schedulers": self._schedulers(),
             "callbacks": callbacks,
             "more": Attributes(trainer, "should_stop precision_plugin.scaler"),
             "sums": Attributes(self._sums, "values"),
@@ -108,11 +119,9 @@ class _Driver:
             """Reports the loss and the validation metrics, and sets the epoch on a resume."""
 
             def on_train_start(self, trainer: Any, model: object) -> None:
-                first = run.note.setdefault("first", trainer.current_epoch)
-                run.expect((trainer.max_epochs or 0) - first)
+                run.expect((trainer.max_epochs or 0) - run.note.setdefault("first", trainer.current_epoch))
                 if run.is_resuming:
-                    progress = trainer.fit_loop.epoch_progress.current
-                    progress.ready = progress.started = progress.processed = progress.completed = first + run.epoch
+                    driver._set_the_epoch()
 
             def on_train_batch_end(
                 self, trainer: Any, model: object, outputs: object, batch: object, index: int
@@ -125,6 +134,55 @@ class _Driver:
                     run.log({name: value for name, value in trainer.callback_metrics.items() if "val" in name})
 
         return MetricsCallback()
+
+    def _schedulers(self) -> list[object]:
+        return [config.scheduler for config in self._trainer.lr_scheduler_configs]
+
+    def _limits(self) -> Amounts:
+        epochs, steps = self._trainer.max_epochs, self._trainer.max_steps
+        epochs = _DEFAULT_EPOCHS if epochs is None and steps == -1 else epochs
+        return {unit: count for unit, count in (("epochs", epochs), ("steps", steps)) if count not in (None, -1)}
+
+    def _done(self) -> Amounts:
+        return {"epochs": self._trainer.current_epoch, "steps": self._trainer.global_step}
+
+    def _set_the_epoch(self) -> None:
+        progress, epoch = self._trainer.fit_loop.epoch_progress.current, self.run.note["first"] + self.run.epoch
+        progress.ready = progress.started = progress.processed = progress.completed = epoch
+
+    def _begin(self) -> None:
+        self._on_run_start()
+        if self.run.begin():
+            self._stop()
+
+    def _end_epoch(self) -> None:
+        trainer, run = self._trainer, self.run
+        is_out_of_steps = trainer.global_step >= self._limits().get("steps", math.inf)
+        if is_out_of_steps and not self._loop._num_ready_batches_reached():
+            run.end()  # a longer fit would not have ended the epoch here
+        self._on_advance_end()
+        is_stopped = trainer.should_stop and trainer.fit_loop._can_stop_early
+        is_last = is_stopped or is_out_of_steps or trainer.current_epoch >= self._limits().get("epochs", math.inf)
+        if run.epoch_done(is_last=is_last):
+            self._stop()
+        elif is_last:
+            run.end(is_stopped=is_stopped)
+
+    def _stop(self) -> None:
+        self._trainer.should_stop = True
+        self._undo.enter_context(replace_attribute(self._trainer.fit_loop, "min_epochs", 0))
+        self._undo.enter_context(replace_attribute(self._loop, "min_steps", None))
+
+    def _leave_the_epoch(self, fetcher: object) -> NoReturn:
+        """As if `should_stop` had been set during the last step, after which Lightning validates."""
+        trainer, loop = self._trainer, self._loop
+        has_validated = loop._should_check_val_fx(fetcher)
+        self._stop()
+        if not has_validated and loop._should_check_val_fx(fetcher):
+            trainer.validating, is_first = True, trainer._logger_connector._first_loop_iter
+            loop.val_loop.run()
+            trainer.training, trainer._logger_connector._first_loop_iter = True, is_first
+        raise StopIteration
 
     def _is_training(self, fetcher: Any) -> bool:
         return fetcher is self._trainer.fit_loop._data_fetcher
@@ -149,7 +207,13 @@ class _Driver:
             self._advance(fetcher)
             return
         self.run.expect_steps(trainer.num_training_batches)
-        self.run.boundary()
+        is_left = self.run.boundary()
+        self.run.expect((trainer.max_epochs or 0) - self.run.note["first"])
+        if is_left and not self._sums.has_earlier:
+            self._leave_the_epoch(fetcher)
+        elif is_left:
+            self.run.overruns(_NO_SUMS)
+            self._stop()
         self._advance(fetcher)
         self._sums.add_earlier()
         own = {
@@ -196,6 +260,10 @@ class _EpochSums:
     @values.setter
     def values(self, earlier: dict[str, Any]) -> None:
         self._earlier = earlier
+
+    @property
+    def has_earlier(self) -> bool:
+        return bool(self._earlier.keys() - self._loop._results.keys())
 
     def add_earlier(self) -> None:
         for key in self._earlier.keys() & self._loop._results.keys():

@@ -14,6 +14,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._owner import is_our_file
+from .._tracing.endings import finishing
 from .._tracing.fit_frame import FitFrame
 from .._tracing.frames import Loop, Role
 from .._tracing.trace import Trace
@@ -75,6 +76,7 @@ class _Updates:
             finally:
                 trace.frame = frame.caller or frame
                 trace.unrepeatable.remove(_OBSTACLE)
+            finishing.leave_around_a_library(trace)
 
     def _note(self, optimizer: Any, arguments: object, keywords: object) -> None:
         if threading.current_thread() is self._training and not self._trace.is_in_a_step:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import ast
+import re
 
 import torch
 
 from .. import _log, _text
 from .._checkpoint.reading import Checkpoint, SavedState
+from .._checkpoint.schema import LoopRecord
 from .._control.cell import Cell
 from .._source.sites import Definition, last_name
 from .._state.graph.report import ResumeReport
 from .._state.objects import randomness
+from .._tracing.fit_frame import FitFrame
 from .._tracing.frames import Frame, Loop, Role
 from .._tracing.trace import Trace
 from .loading import load_variables
@@ -22,6 +25,11 @@ _HARMLESS_CALLS = {"len", "min", "max", "abs", "int", "float"}
 
 def is_longer(frame: Frame, loop: Loop, replay: Replay) -> bool:
     """Call on arrival at the loop's end."""
+    loops = [(one, each, replay.plans[one].open_loops[each.site]) for one in frame.stack() for each in one.loops]
+    if isinstance(frame, FitFrame):
+        return True  # its `Fit` has decided before the framework began
+    if any(saved.cut for _, _, saved in loops):
+        return any(_has_a_new_length(one, each, saved, replay) for one, each, saved in loops if saved.cut)
     if not (replay.report.edits or frame.edits) or not frame.is_replayed:
         return False
     broke_at = replay.record.breaking_at
@@ -40,6 +48,21 @@ def is_longer(frame: Frame, loop: Loop, replay: Replay) -> bool:
     return True
 
 
+def _has_a_new_length(frame: Frame, loop: Loop, saved: LoopRecord, replay: Replay) -> bool:
+    """Of a loop that Finish has cut. It has passes left at its old length too, so only a change is a request."""
+    if loop.total is not None and saved.total is not None:
+        return loop.total != saved.total and loop.total > loop.passes - loop.is_inside
+    inner = frame.scope.sites[loop.site.index : loop.site.last + 1]
+    tests = [loop.site, *(site.parent for site in inner if site.kind == "Break" and site.parent)]
+    named = {match[1] for edit in replay.report.edits if (match := re.match(r"`([^`]*)` was ", edit))}
+    named = {name.partition(".")[2] or name for name in named} | named | frame.edits.keys()
+    return any(
+        site in replay.plans[frame].alignment.changed
+        or any(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", site.text) for name in named)
+        for site in tests
+    )
+
+
 def restore_the_end(end: SavedState, cell: Cell, trace: Trace, report: ResumeReport) -> None:
     namespace, scope = trace.registry.namespace, trace.frame.stack()[0].scope
     definitions = [node for node in cell.tree.body if isinstance(node, Definition | ast.Import | ast.ImportFrom)]
@@ -56,16 +79,24 @@ def restore_the_end(end: SavedState, cell: Cell, trace: Trace, report: ResumeRep
 
 def describe_the_end(found: Checkpoint, reasons: list[str]) -> str:
     gaps = f" Not restored:{_text.bullets(reasons)}" if reasons else ""
-    more = "To train more, make the loop longer"
-    if found.saved_state.record.lacked_memory:
-        more = (
-            "Memory was too short to keep the state as the loop ended, so a longer loop cannot go on from there. "
-            "To train more, run plain `%%train` now"
-        )
+    how = " early, by request," * (found.saved_state.record.finished_early_at is not None)
     return (
-        f"This run had finished at step {found.step:,}, so nothing was trained. Its end state is back, from "
-        f"{_text.path(found.path)}.{gaps}\n{more}; to start afresh, drop `--resume`."
+        f"This run had finished{how} at step {found.step:,}, so nothing was trained. Its end state is back, from "
+        f"{_text.path(found.path)}.{gaps}\n{_how_to_train_more(found)}; to start afresh, drop `--resume`."
     )
+
+
+def _how_to_train_more(found: Checkpoint) -> str:
+    plainly = "To train more, run plain `%%train` now"
+    if found.loop_end is None:
+        why = "Memory was too short to keep" if found.saved_state.record.lacked_memory else "The checkpoint lacks"
+        return f"{why} the state as the loop ended, so a longer loop cannot go on from there. {plainly}"
+    frames = found.loop_end.record.frames
+    if frames[-1].note.get("stopped"):
+        return f"A callback had stopped its last fit, and would have stopped a longer one there too. {plainly}"
+    if any(loop.cut for frame in frames for loop in frame.loops):
+        return "To train on from there, change the length of the loop, by one more epoch for example"
+    return "To train more, make the loop longer"
 
 
 def _evaluate(test: ast.AST, frame: Frame) -> bool | None:

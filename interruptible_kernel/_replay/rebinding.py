@@ -20,6 +20,7 @@ class Rebinding:
 
     def __init__(self, trace: Trace, baseline: Baseline) -> None:
         self._baseline, self._namespace = baseline, trace.registry.namespace
+        self._lengths = trace.lengths
         self._resume = f"`{resume_line(trace.control.options)}`"
         self._open: list[tuple[Site, set[str]]] = []  # each open loop, outermost first, and what its header has read
         self._ahead: set[str] = set()
@@ -42,6 +43,8 @@ class Rebinding:
             return f"`{name}` is deleted, {effect}."
         if name in self._baseline.own_names:
             return f"`{name}` counts until the loop assigns it again."
+        if self._lengths and (effect := self._lengths.effect_of(name)):
+            return effect
         site = next((site for site, read in self._open if name in read and site.kind != "While"), None)
         if site and site is self._open[0][0]:
             others = ", though other lines will read the new value" * (name in self._ahead)

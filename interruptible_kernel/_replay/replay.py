@@ -27,6 +27,7 @@ from .._state.objects import kinds
 from .._text import clip
 from .._tracing import written_files
 from .._tracing.baseline import Baseline
+from .._tracing.endings import finishing, ranges
 from .._tracing.frames import Call, Entry, Frame, Loop, Role
 from .._tracing.protocols import SavedFit, Unwind
 from .._tracing.trace import Trace
@@ -80,6 +81,7 @@ class Replay:
         self.state = ReplayState(saved_state, trace, report)
         self.has_been_left = False  # the innermost loop, by a `break`
         self.redefined: frozenset[str] = frozenset()  # functions of the cell that stay as another cell has made them
+        self.restore_the_end: Callable[[], None] | None = None  # only for a run that had finished
         self._set_up = SetUpCheck(saved_state, self.state.restorer, world_size)
         self._records, self._observer = saved_state.record.frames, observer
         self._trace, self._journal, self._registry, self._baseline = trace, trace.journal, trace.registry, baseline
@@ -364,12 +366,15 @@ class Replay:
         loop.pass_backwards = -1 if saved.has_trained else self._trace.backwards
         if loop.draws is None or saved.draws is None:
             return
+        if loop.span is not None and len(loop.span) == saved.total and saved.total < saved.passes:
+            ranges.resize(loop, saved.total)  # shortened during this very pass
         loop.draws.follow(self.state.position(saved.draws))
         loop.draws.catch_up(saved.draws["count"] - saved.inside)
         if saved.inside:
             try:
                 self._trace.item = loop.draws.draw()
             except StopIteration:
+                self.end_if_finished()
                 self.refuse(f"`{clip(loop.site.text)}` now ends before pass {saved.passes}, in which the run stopped.")
         loop.draws.stop_following()
         if loop.draws.differs:
@@ -379,7 +384,16 @@ class Replay:
         if not frame.is_replayed:
             self.refuse(f"{frame.scope.name} would train before the run is back where it stopped.")
         record = self.plans[frame].record
-        return SavedFit(record.note, record.loops[0].passes, self.state.saved_state.states(record.opened))
+        opened, is_finished = self.state.saved_state.states(record.opened), self.restore_the_end is not None
+        return SavedFit(dict(record.note), record.loops[0].passes, opened, len(record.loops) == 1, is_finished)
+
+    def note_edit(self, edit: str, note: str) -> None:
+        self.report.edits.append(edit)
+        self.report.notes += [note] * bool(note)
+
+    def end_if_finished(self) -> None:
+        if self.restore_the_end:
+            self.restore_the_end()
 
     def arrive(self, frame: Frame, loop: Loop | None) -> None:
         """At the top of the loop; or, with none, before a statement."""
@@ -408,6 +422,7 @@ class Replay:
         self.state.note_empty_figures(frames)
         self._journal.work, self._journal.steps = record.work, record.step
         self._baseline.note_restored(record.frames[0].variables)
+        self._restore_the_finish(loops)
         self._observer.arrived(frame, loop)
         self._trace.replay = None
         for open_frame in frames:
@@ -415,6 +430,17 @@ class Replay:
             self._trace.set_pace(open_frame)
         if self._trace.watcher and self._trace.step and self._trace.step_frame:
             self._trace.watcher.loop_opens(self._trace.step_frame, self._trace.step)
+
+    def _restore_the_finish(self, loops: dict[Loop, LoopRecord]) -> None:
+        trace, record = self._trace, self.record
+        if self.restore_the_end and any(saved.cut for saved in loops.values()):
+            return  # it goes on only if it has a new length, and then as if Finish had not been asked for
+        trace.finish.is_waiting, trace.finish.step = record.wants_to_finish, record.finished_early_at
+        for loop, saved in loops.items():
+            loop.is_cut = saved.cut
+        if finishing.is_under_way(trace):
+            self.report.notes.append("Finish had been asked for, so the run leaves its training loops.")
+        finishing.keep_watching(trace)
 
     def _guarded(self, action: Callable[[], None]) -> None:
         try:

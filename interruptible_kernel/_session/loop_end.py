@@ -2,6 +2,9 @@
 
 The code after the loop may change that state, by loading the best weights, say. But a longer loop has to go on from
 where the loop ended, and so does a run whose later code has failed. Where memory is too short, no copy is kept.
+
+For a loop that Finish has cut, the copy is of that moment, before the rest of the epoch. For a framework's `fit`, it is
+from before the callbacks that end the training.
 """
 
 from __future__ import annotations
@@ -18,6 +21,7 @@ from .._state import fingerprint
 from .._state.object_registry import TrackedObject
 from .._store import copies
 from .._store.file import Contents
+from .._tracing.fit_frame import FitFrame
 from .._tracing.frames import Frame, Loop
 from .._tracing.journal import objects_of
 from .._tracing.trace import Trace
@@ -30,7 +34,7 @@ class LoopEnd:
         self.lacked_memory = False
         self._trace, self._saver = trace, saver
         self._snapshot: Snapshot | None = None
-        self._can_go_on = False
+        self._can_go_on = self._is_cut = False
         self._addresses: list[tuple[object, ...]] = []
         self._objects: list[TrackedObject] = []
 
@@ -43,7 +47,8 @@ class LoopEnd:
         self._addresses = list(map(_address, snapshot.tensors))
         copied = self._saver.staging.copy(snapshot.copied_parts())()
         self._snapshot = dataclasses.replace(snapshot, originals=[], **copied)
-        self._can_go_on = breaking_at is None or not getattr(loop.site.node, "orelse", None)
+        skips_else = breaking_at is not None and bool(getattr(loop.site.node, "orelse", None))
+        self._can_go_on, self._is_cut = not (skips_else or isinstance(frame, FitFrame)), loop.is_cut
         self._objects = [tracked for open_frame in frame.stack() for tracked in objects_of(open_frame)]
 
     def discard(self) -> None:
@@ -57,9 +62,13 @@ class LoopEnd:
     def resumable(self) -> Snapshot | None:
         return self._snapshot if self.is_current() and self._can_go_on else None
 
+    def suits_an_error(self) -> bool:
+        """From a cut, the rest of the epoch would run again, so a later restore point is better."""
+        return self.resumable() is not None and not self._is_cut
+
     def restore_registry(self) -> None:
         """A resume makes the objects that were there at the loop's end, and no later ones."""
-        if self._snapshot:
+        if self.is_current():
             registry = self._trace.registry
             registry.forget(set(objects_of(self._trace.frame)) - set(self._objects))
             for tracked in self._objects:
@@ -70,7 +79,7 @@ class LoopEnd:
         """For the last checkpoint. A tensor that has not changed since is stored once."""
         snapshot = self._snapshot
         self.discard()
-        if snapshot is None:
+        if snapshot is None or snapshot.record.obstacles:
             return {}
         live = {_address(tensor): tensor for tensor in last.tensors}
         pairs = zip(self._addresses, snapshot.tensors, strict=True)

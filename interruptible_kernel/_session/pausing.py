@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from .. import _log
 from .._control import summaries
 from .._control.status import State
 from .._distributed.ranks import Ranks
 from .._metrics.progress import Clock
 from .._tracing.baseline import Baseline
+from .._tracing.endings.resizing import Resizing
 from .._tracing.frames import Frame
 from .._tracing.trace import Trace
 from .checkpointer import Checkpointer
@@ -21,6 +23,7 @@ class Pausing:
     ) -> None:
         self._control, self._trace, self._baseline = trace.control, trace, baseline
         self._checkpointer, self._clock, self._ranks = checkpointer, clock, ranks
+        self._resizing: Resizing | None = None
 
     def hold(self, frame: Frame) -> bool:
         """Return whether the run goes on."""
@@ -45,6 +48,7 @@ class Pausing:
             self._trace.roles.forget()
             self._clock.start()
             control.save_error = None
+        self._resizing = self._trace.lengths = None
         return goes_on
 
     def _next_request(self, guard: PauseGuard) -> tuple[bool, bool, bool]:
@@ -63,6 +67,8 @@ class Pausing:
         return bool(control.saves_asked() or has_changed), goes_on, stops
 
     def _new_guard(self, frame: Frame) -> PauseGuard:
+        with _log.ignoring(Exception, "reading what the loops' lengths come from"):  # which must not cost the pause
+            self._resizing = self._trace.lengths = Resizing(self._trace, self._baseline)
         return PauseGuard(self._baseline.roots(frame), self._baseline.own_names, self._trace.registry, self._trace.rng)
 
     def _release(self, guard: PauseGuard) -> None:
@@ -70,3 +76,6 @@ class Pausing:
             if message is LOST:
                 self._control.resumed([f"{LOST.rstrip('.')}. Evaluate a copy of the model during a pause"])
             self._control.tell(message, is_warning=True)
+        resizing, self._resizing = self._resizing, None
+        if resizing:
+            resizing.apply()

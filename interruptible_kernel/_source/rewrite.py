@@ -9,6 +9,7 @@ A step can end anywhere in the user's code, and `sys.settrace` would cost 100 µ
                               while T.more(site):
                                   if T.has_item(): target = T.take()
     while test:               while T.more(site) and (T.is_inside() or T.tested(test)):
+    else: block               else: if T.has_run_out(site): block
 
 The hooks (T) and the sites are constants of the compiled code, so no name appears among the user's variables.
 The user's callee is called from the user's frame, so `super()` and `locals()` are unchanged. A hook that can raise the
@@ -161,6 +162,8 @@ class Rewriter:
         closes_itself = self._has_room(node, depth + 1)
         depth += closes_itself
         body, orelse = self._part(node, "body", depth), self._part(node, "orelse", depth)
+        if orelse:
+            orelse = [_placed(ast.If(self._hook("loops.has_run_out", site), orelse, []), node.orelse[0])]
         more = self._hook("loops.more", site)
         if isinstance(node, ast.For):
             blamed = node.iter if _BLAMES_THE_ITERABLE else node

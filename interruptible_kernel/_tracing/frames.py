@@ -108,6 +108,20 @@ class Loop:
     restored: list[Any] = field(default_factory=list)  # a comprehension's items from before a resume
     kept: list[Any] = field(default_factory=list)
     has_lost_items: bool = False  # made before any model ran, when it still looked like preparing data
+    is_cut: bool = False  # by Finish: it ends at its next boundary
+    is_over_phases: bool = False  # such as "train" and "val"
+    span: range | None = None  # what it goes over, if that is a range; and the tqdm bar round that
+    bar: object = None
+
+
+@dataclass(slots=True)
+class Finish:
+    """How far a request to finish has got."""
+
+    is_waiting: bool = False  # for a boundary at which the loops can be cut
+    step: int | None = None  # at which they were, if that left anything out
+    statement: int = 0  # the serial of the one whose `fit` was cut
+    has_told: bool = False  # of a loop that trains after that
 
 
 class Frame:

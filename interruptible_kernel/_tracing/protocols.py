@@ -56,12 +56,21 @@ class StatementWatcher(Protocol):
     def function_returns(self, frame: Frame, /) -> None: ...
 
 
+class OpenLengths(Protocol):
+    """Knows, during a pause, what the lengths of the open loops come from."""
+
+    def effect_of(self, name: str) -> str:
+        """What the new value of a notebook's variable does to them. Nothing, if no length follows it."""
+
+
 class SavedFit(NamedTuple):
     """Where a framework's `fit` had got to."""
 
     note: dict[str, Any]
     epochs_begun: int
     opened: States  # the random state as the epoch's loader was started
+    is_between_epochs: bool
+    is_finished: bool  # the whole run had: this is where its last fit ended
 
 
 class ReplayHooks(Protocol):
@@ -99,6 +108,12 @@ class ReplayHooks(Protocol):
     def is_inside(self, frame: Frame) -> bool: ...
 
     def saved_fit(self, frame: Frame) -> SavedFit: ...
+
+    def note_edit(self, edit: str, note: str) -> None:
+        """For the verdict: a change that applies from here on, and what else there is to know about it."""
+
+    def end_if_finished(self) -> None:
+        """There is nothing to train here. For a run that had finished, brings back its end state and raises."""
 
     def arrive(self, frame: Frame, loop: Loop) -> None:
         """Restore everything, and end the replay."""

@@ -14,9 +14,9 @@ from .._data.named_iterators import NamedIterators
 from .._data.rng import RandomState
 from .._source.sites import Scope, Site
 from .._state.object_registry import ObjectRegistry
-from .frames import Frame, Loop, Role
+from .frames import Finish, Frame, Loop, Role
 from .journal import Journal
-from .protocols import Listener, ReplayHooks, StatementWatcher
+from .protocols import Listener, OpenLengths, ReplayHooks, StatementWatcher
 from .roles import Roles
 from .temporary_folders import TemporaryFolders
 from .unbinding import Unbinding
@@ -31,6 +31,8 @@ class Trace:
         self.replay: ReplayHooks | None = None
         self.watcher: StatementWatcher | None = None
         self.unbinding: Unbinding | None = None
+        self.lengths: OpenLengths | None = None  # during a pause
+        self.finish = Finish()
         self.rng = RandomState(registry)
         self.loaders = self.rng.loaders
         self.iterators = NamedIterators(self.rng)
@@ -63,6 +65,7 @@ class Trace:
         self.frame = Frame(self.frame.stack()[0].scope, None, None)
         self.iterators = self.journal.iterators = NamedIterators(self.rng)
         self.step = self.step_frame = self.replay = self.watcher = self.unbinding = self.item = self.loss = None
+        self.lengths = None
 
     def begin_stepping(self) -> None:
         if not self.has_stepped:

@@ -36,14 +36,21 @@ def paused_and_edited(kernel, cell, edit):
 def test_what_is_said_of_each_name_is_what_happens(kernel):
     said = paused_and_edited(kernel, PLAIN, "EPOCHS, SCALE, epoch, loader = 3, 2, 5, DataLoader(train_set, 48)")
     expected = [
-        "`EPOCHS` does not count for `for epoch in range(EPOCHS)`",
+        "`EPOCHS` counts: `for epoch in range(EPOCHS)` will have 3 passes instead of 2",
         "`SCALE` counts from the next line",
         "`epoch` does not count: the loop assigns it",
         "`loader` counts from the next time that `for x, y in loader` begins",
     ]
     assert [part for part in expected if part not in said] == [], said
     kernel.must("%train resume")
-    assert kernel.value("epoch, seen") == (1, [1, 1, 1, 2, 2, 2, 2, 2])
+    assert kernel.value("epoch, seen") == (2, [1, 1, 1, 2, 2, 2, 2, 2, 2, 2])
+
+
+@pytest.mark.parametrize("cell", ["train(EPOCHS)", "train_by_globals()"])
+def test_a_length_reaches_the_loop_in_a_function(kernel, cell):
+    assert "`EPOCHS` counts: `for epoch in range(" in paused_and_edited(kernel, cell, "EPOCHS = 3")
+    assert "now has 3 passes instead of 2" in kernel.must("%train resume")
+    assert kernel.value("len(seen)") == 18
 
 
 def test_an_open_while_loop_reads_its_limit_again(kernel):
@@ -56,10 +63,10 @@ def test_an_open_while_loop_reads_its_limit_again(kernel):
     ("cell", "edit", "check"),
     [
         ("twice = 2 * LIMIT\n" + PLAIN, "EPOCHS, LIMIT = 3, 5", "(len(seen), twice) == (18, 10)"),
-        ("train(EPOCHS)", "EPOCHS = 3", "len(seen) == 18"),
-        ("train_by_globals()", "EPOCHS = 3", "len(seen) == 18"),
+        (loop("abs(EPOCHS)", "after_a_step()"), "EPOCHS = 3", "len(seen) == 18"),
+        ("train(abs(EPOCHS))", "EPOCHS = 3", "len(seen) == 18"),
     ],
-    ids=["an open range", "an argument", "in a function"],
+    ids=["a line that has run", "a call in the header", "a call in an argument"],
 )
 def test_the_advice_makes_it_count(kernel, cell, edit, check):
     line = re.search(r"To make it count, run the training cell with `(.*)`", paused_and_edited(kernel, cell, edit))[1]

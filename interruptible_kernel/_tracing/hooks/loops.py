@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..._source.sites import Site
+from ..endings import finishing, ranges
 from ..frames import Frame, Loop, Role
 from ..trace import Trace
 
@@ -35,6 +36,9 @@ class LoopHooks:
         else:
             trace.open_entries(frame)
             trace.start_loop(frame, loop, source)
+        if loop.draws:
+            loop.is_over_phases = loop.role is not _STEP and finishing.is_over_phases(source)
+            ranges.note_source(loop, source)
         if trace.watcher and not trace.replay and (loop.role is _STEP or not (frame.quick or loop.role is _OUTER)):
             trace.watcher.loop_opens(frame, loop)
         frame.loops.append(loop)
@@ -60,8 +64,8 @@ class LoopHooks:
             return answer
         if loop.is_inside:
             self._end_pass(frame, loop)
-        if trace.control.attention:
-            trace.listener.safe_point(frame, loop)
+        if trace.control.attention and self._is_left(frame, loop):
+            return False
         if loop.draws is None:
             frame.site = site
         else:
@@ -83,6 +87,11 @@ class LoopHooks:
         if not trace.has_stepped and loop.role is _STEP:
             trace.begin_stepping()
         return True
+
+    def has_run_out(self, site: Site) -> bool:
+        """Whether the loop's `else` block runs."""
+        loops = self._trace.frame.loops
+        return not (loops and loops[-1].site is site and loops[-1].is_cut)
 
     def has_item(self) -> bool:
         trace = self._trace
@@ -110,6 +119,14 @@ class LoopHooks:
         frame = self._trace.frame
         while frame.loops and site.holds(frame.loops[-1].site):
             self.close_innermost(frame)
+
+    def _is_left(self, frame: Frame, loop: Loop) -> bool:
+        trace = self._trace
+        trace.listener.safe_point(frame, loop)
+        loop.has_ended = finishing.leaves(trace, frame, loop)
+        if loop.has_ended and self._is_outermost_training_loop(loop):
+            trace.listener.fit_ends(frame, loop)
+        return loop.has_ended
 
     def _give_role(self, frame: Frame, loop: Loop, source: object) -> bool:
         trace = self._trace
@@ -159,7 +176,7 @@ class LoopHooks:
         loop = frame.loops[-1]
         if loop.role is not _INNER and loop.is_inside and trace.journal.work != loop.pass_work:
             self._end_pass(frame, loop)
-        if self._is_outermost_training_loop(loop):
+        if self._is_outermost_training_loop(loop) and not loop.is_cut:
             trace.listener.training_ends(frame, loop, site)
 
     def _is_outermost_training_loop(self, loop: Loop) -> bool:

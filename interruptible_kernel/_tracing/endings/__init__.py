@@ -1,0 +1,1 @@
+"""Changes where the open loops end: at once by Finish, or at a length that was set during a pause."""
