@@ -20,8 +20,9 @@ def paused(control: Control) -> str:
     )
 
 
-def finished(control: Control, elapsed: float) -> str:
-    done = f"Finished {control.step:,} steps in {_text.duration(elapsed)}."
+def finished(control: Control, elapsed: float, *, is_early: bool = False) -> str:
+    how = " early, by request, after" * is_early
+    done = f"Finished{how} {control.step:,} steps in {_text.duration(elapsed)}."
     if control.save_error:
         return f"{done} {control.save_error} The results are in memory only: save them with torch.save()."
     return f"{done} Saved {control.checkpoint}."

@@ -128,7 +128,7 @@ class Checkpointer:
             self._loop_end.keep(self._of_position(repeat_pass=loop.is_inside), frame, loop, breaking_at)
 
     def has_the_loop_end(self) -> bool:
-        return self._loop_end.resumable() is not None
+        return self._loop_end.suits_an_error()
 
     def save_the_loop_end(self) -> bool:
         """An error in the code after the loop must not cost the training. Return whether it was saved."""

@@ -62,7 +62,8 @@ class Ending:
         summary = ""
         if checkpointer and not self.has_only_restored:
             checkpointer.save_the_end()
-            summary = summaries.finished(self._control, self._status.clock.elapsed)
+            is_early = self._trace.finish.step is not None
+            summary = summaries.finished(self._control, self._status.clock.elapsed, is_early=is_early)
         self._status.update()
         return summary
 

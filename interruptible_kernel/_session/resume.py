@@ -158,6 +158,7 @@ class Resume:
             saved_state, trace, self._baseline, self._report, self, self._ranks.size
         )
         replay.redefined = self._cell.redefined
+        replay.restore_the_end = self._restore_the_end if found.is_finished else None
         replay.state.restorer.on_lost_graph = self._evidence.lost_graph_reached
         replay.has_been_left = not found.is_finished and saved_state.record.breaking_at is not None
         trace.rng.on_progress = self._show_progress

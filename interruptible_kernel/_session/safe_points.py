@@ -18,8 +18,8 @@ from .._metrics.collector import MetricCollector
 from .._recovery.restore_points import RestorePoints
 from .._source.sites import Site
 from .._state.objects import kinds
-from .._tracing import finishing
 from .._tracing.baseline import Baseline
+from .._tracing.endings import finishing
 from .._tracing.frames import Frame, Loop, Role
 from .._tracing.live_variables import carried_variables
 from .._tracing.pending_graphs import PendingGraphs, holds_a_graph
@@ -152,6 +152,8 @@ class SafePoints:
             self._unwind()
         if ranks.any(control.wanted == "finish"):
             finishing.begin(self._trace)
+            self._checkpointer.save_now()  # so that a crash does not lose the request
+            control.save_error = None  # which would pause the run. The last checkpoint meets it too, and reports it
             control.note_finishing()
 
     def _unwind(self) -> NoReturn:
