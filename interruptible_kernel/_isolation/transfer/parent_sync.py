@@ -21,8 +21,9 @@ from ..._errors import TrainingError
 from ..._replay import loading
 from ..._source.sites import Scope
 from ..._state.object_registry import ObjectRegistry
-from ..._state.objects import kinds, randomness
+from ..._state.objects import kinds, members, randomness
 from ..._state.objects.kinds import Kind
+from ..._state.settings import same, settings_among
 from ..._state.walk import variable_of
 from ..._tracing.baseline import Baseline, PreviousRun
 from . import changes, child_inputs
@@ -110,6 +111,7 @@ class ParentSync:
         ]
         if not updates and not rebound:
             return None
+        self._note_edits(rebound)
         pickling = Pickling(namespace, tokens, follows_globals=lambda name: name not in self._names)
         pickled = pickling.pack({name: namespace[name] for name in rebound} | {CHANGES: updates})
         self._stamp()
@@ -130,6 +132,14 @@ class ParentSync:
             return f"The notebook's objects hold their first state, from before this run.{problem}"
         which = "the last checkpoint, of" if checkpoint and not problem else "their state at"
         return f"The notebook's objects hold {which} step {self._step:,}.{problem}"
+
+    def _note_edits(self, rebound: list[str]) -> None:
+        """They are the user's, so a resume in this kernel must not take them for the run's doing."""
+        self._baseline.note_edits(rebound)
+        for tracked in self._baseline.objects:
+            if (left := tracked.left) and (value := tracked.get()) is not None:
+                now = settings_among(members.parts(value, tracked.kind))
+                tracked.settings |= {key: now[key] for key in now.keys() & left.keys() if not same(now[key], left[key])}
 
     def _load(self, path: Path) -> str:
         _, reasons = loading.load_into(Checkpoint.read(path), self._namespace, strict=False)
