@@ -83,6 +83,7 @@ class Capture:
             python=closures.PYTHON,
             wants_to_finish=trace.finish.is_waiting,
             finished_early_at=trace.finish.step,
+            left_out_a_fit=trace.finish.has_left_out_a_fit,
         )
 
     def _snapshot(self, record: Record, *, is_end: bool = False) -> Snapshot:

@@ -140,6 +140,7 @@ class Record(RunRecord, kw_only=True):
     lacked_memory: bool = False
     wants_to_finish: bool = False  # asked for, and no loop is cut yet
     finished_early_at: int | None = None  # the step at which Finish cut the loops
+    left_out_a_fit: bool = False  # and with them a whole `fit` of the same call
 
 
 class Malformed(Exception):

@@ -17,7 +17,7 @@ NEEDS += " CancelFitException"
 
 
 def views(module: ModuleType) -> dict[type, View]:
-    return {module.Learner: lambda learn: Attributes(learn, "model recorder").parts()}
+    return {module.Learner: lambda learn: Attributes(learn, "model recorder n_epoch").parts()}
 
 
 def patches(module: ModuleType) -> dict[tuple[type, str], Replacement]:
@@ -30,14 +30,14 @@ def patches(module: ModuleType) -> dict[tuple[type, str], Replacement]:
             return {"learn": learn, "opt": learn.opt, "callbacks": callbacks, "counters": counters}
 
         run, all_batches = start(state), learn.all_batches
-        if run.is_left_out:
+        if run.leave_out():
             return None
         planned: dict[str, Any] = {"epochs": arguments[0] if arguments else keywords.get("n_epoch")}
         length = Length(
             lambda: {"epochs": planned.get("epochs", learn.n_epoch)},
             lambda: {"epochs": run.note["epoch"]},
             lambda: any(type(callback).__name__ == "ParamScheduler" for callback in learn.cbs),
-            is_live=True,
+            live=Attributes(learn, "n_epoch"),
         )
 
         def epochs() -> None:

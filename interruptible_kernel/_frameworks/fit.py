@@ -24,7 +24,7 @@ from typing import Any
 from .._control.advice import resume_line
 from .._data.iterator_tracking import TrackedIterator
 from .._data.named_iterators import CountingIterator
-from .._state.objects import randomness
+from .._state.objects import randomness, views
 from .._tracing.endings import finishing
 from .._tracing.fit_frame import FitFrame
 from .._tracing.frames import Loop, Role
@@ -49,7 +49,7 @@ class Length:
     done: Callable[[], Amounts]
     has_a_schedule: Callable[[], bool]
     schedulers: Callable[[], list[object]] = list  # torch's, which the fit has built for its length
-    is_live: bool = False  # the running fit follows a change of its limits
+    live: views.Attributes | None = None  # the setting that the running fit follows, if there is one
     builds_state: bool = False  # so even a finished fit has to get as far as `begin` to be restored
 
 
@@ -86,11 +86,13 @@ class Fit:
         """Whether Finish has cut this fit."""
         return self._epochs.is_cut
 
-    @property
-    def is_left_out(self) -> bool:
-        """Whether Finish has cut an earlier fit of the same call, as in fastai's `fine_tune`."""
-        entry = self._trace.frame.entry
-        return entry is not None and entry.serial == self._trace.finish.statement
+    def leave_out(self) -> bool:
+        """Whether it must not run, since Finish has cut an earlier fit of the same call, as in fastai's `fine_tune`."""
+        entry, finish = self._trace.frame.entry, self._trace.finish
+        if entry is None or entry.serial != finish.statement:
+            return False
+        finish.step, finish.has_left_out_a_fit = self._trace.journal.steps, True
+        return True
 
     def expect(self, epochs: int | None) -> None:
         self._epochs.total = epochs if epochs and epochs > 0 else None
@@ -227,7 +229,7 @@ class Fit:
         self._trace.listener.safe_point(self.frame, loop)
         if (now := self._length.limits()) == before:
             return
-        if self._length.is_live:
+        if self._length.live:
             self._note_the_length()
             schedule = f" {_SCHEDULE}" * self._length.has_a_schedule()
             self._trace.control.tell(f"The fit's length is now {_shown(now)}, not {_shown(before)}.{schedule}")
@@ -239,7 +241,7 @@ class Fit:
             )
 
     def _note_the_length(self) -> None:
-        if self._length.is_live:
+        if self._length.live:
             self._limits = self._length.limits()
         self.frame.note |= {"limits": self._limits, "done": self._length.done()}
 
@@ -257,7 +259,10 @@ class Fit:
             edit = f"the fit's length was {_shown(before)} and is now {_shown(self._limits)}"
             replay.note_edit(edit, _SCHEDULE * self._length.has_a_schedule())
         keep_the_new_length = schedules.remember(self._length.schedulers() if before != self._limits else ())
+        settings = self._length.live.parts() if self._length.live else {}
         replay.arrive(self.frame, loop)
+        for name, value in settings.items():  # a view has them only so that they cross to a child process
+            views.assign(self._length.live, name, value)
         keep_the_new_length()
         self._saved, self.frame.note["limits"] = None, self._limits
 

@@ -24,6 +24,7 @@ NEEDS = "Trainer.fit Callback loops.fetchers._PrefetchDataFetcher loops.training
 
 _NO_SUMS = "Finish took one more step, since Lightning has an epoch's figures only after a step"
 _DEFAULT_EPOCHS = 1000
+_LENGTH = "fit_loop.max_epochs fit_loop.epoch_loop.max_steps"
 _REBUILDERS = {"StochasticWeightAveraging", "BaseFinetuning", "ModelPruning"}
 _PROGRESS = "fit_loop.epoch_progress " + " ".join(
     f"fit_loop.epoch_loop.{name}"
@@ -35,9 +36,8 @@ _PROGRESS = "fit_loop.epoch_progress " + " ".join(
 
 
 def views(module: ModuleType) -> dict[type, View]:
-    return {
-        module.Trainer: lambda trainer: Attributes(trainer, f"{_PROGRESS} _logger_connector._callback_metrics").parts()
-    }
+    names = f"{_PROGRESS} {_LENGTH} _logger_connector._callback_metrics"
+    return {module.Trainer: lambda trainer: Attributes(trainer, names).parts()}
 
 
 def patches(module: ModuleType) -> dict[tuple[type, str], Replacement]:
@@ -72,7 +72,13 @@ class _Driver:
         self._loss: Any = None
         self._undo: contextlib.ExitStack
         self.run: Fit = start(self._state)
-        self.length = Length(self._limits, self._done, lambda: bool(self._schedulers()), self._schedulers, is_live=True)
+        self.length = Length(
+            self._limits,
+            self._done,
+            lambda: bool(self._schedulers()),
+            self._schedulers,
+            live=Attributes(trainer, _LENGTH),
+        )
 
     def attach(self, undo: contextlib.ExitStack) -> None:
         trainer, fetcher = self._trainer, self._module.loops.fetchers._PrefetchDataFetcher

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import ast
-import re
 
 import torch
 
 from .. import _log, _text
 from .._checkpoint.reading import Checkpoint, SavedState
-from .._checkpoint.schema import LoopRecord
 from .._control.cell import Cell
 from .._source.sites import Definition, last_name
 from .._state.graph.report import ResumeReport
@@ -25,11 +23,10 @@ _HARMLESS_CALLS = {"len", "min", "max", "abs", "int", "float"}
 
 def is_longer(frame: Frame, loop: Loop, replay: Replay) -> bool:
     """Call on arrival at the loop's end."""
-    loops = [(one, each, replay.plans[one].open_loops[each.site]) for one in frame.stack() for each in one.loops]
     if isinstance(frame, FitFrame):
         return True  # its `Fit` has decided before the framework began
-    if any(saved.cut for _, _, saved in loops):
-        return any(_has_a_new_length(one, each, saved, replay) for one, each, saved in loops if saved.cut)
+    if any(saved.cut for record in replay.record.frames for saved in record.loops):
+        return replay.has_a_new_length(frame)
     if not (replay.report.edits or frame.edits) or not frame.is_replayed:
         return False
     broke_at = replay.record.breaking_at
@@ -46,21 +43,6 @@ def is_longer(frame: Frame, loop: Loop, replay: Replay) -> bool:
     if not is_plain or loop.role is Role.OUTER:
         replay.report.reasons.append("the loop's last pass was cut short by `break`, and is not completed")
     return True
-
-
-def _has_a_new_length(frame: Frame, loop: Loop, saved: LoopRecord, replay: Replay) -> bool:
-    """Of a loop that Finish has cut. It has passes left at its old length too, so only a change is a request."""
-    if loop.total is not None and saved.total is not None:
-        return loop.total != saved.total and loop.total > loop.passes - loop.is_inside
-    inner = frame.scope.sites[loop.site.index : loop.site.last + 1]
-    tests = [loop.site, *(site.parent for site in inner if site.kind == "Break" and site.parent)]
-    named = {match[1] for edit in replay.report.edits if (match := re.match(r"`([^`]*)` was ", edit))}
-    named = {name.partition(".")[2] or name for name in named} | named | frame.edits.keys()
-    return any(
-        site in replay.plans[frame].alignment.changed
-        or any(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", site.text) for name in named)
-        for site in tests
-    )
 
 
 def restore_the_end(end: SavedState, cell: Cell, trace: Trace, report: ResumeReport) -> None:
@@ -94,6 +76,8 @@ def _how_to_train_more(found: Checkpoint) -> str:
     frames = found.loop_end.record.frames
     if frames[-1].note.get("stopped"):
         return f"A callback had stopped its last fit, and would have stopped a longer one there too. {plainly}"
+    if found.saved_state.record.left_out_a_fit:
+        return f"Finish left out a later fit of the same call, and a longer one cannot bring that back. {plainly}"
     if any(loop.cut for frame in frames for loop in frame.loops):
         return "To train on from there, change the length of the loop, by one more epoch for example"
     return "To train more, make the loop longer"

@@ -11,6 +11,7 @@ A statement that runs again repeats any effect outside Python and its files, suc
 from __future__ import annotations
 
 import itertools
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Protocol
@@ -384,8 +385,16 @@ class Replay:
         if not frame.is_replayed:
             self.refuse(f"{frame.scope.name} would train before the run is back where it stopped.")
         record = self.plans[frame].record
-        opened, is_finished = self.state.saved_state.states(record.opened), self.restore_the_end is not None
+        opened = self.state.saved_state.states(record.opened)
+        is_finished = self.restore_the_end is not None and not self.has_a_new_length(frame)
         return SavedFit(dict(record.note), record.loops[0].passes, opened, len(record.loops) == 1, is_finished)
+
+    def has_a_new_length(self, frame: Frame) -> bool:
+        """Whether one of the open loops that Finish had cut has."""
+        edited = [match[1] for edit in self.report.edits if (match := re.match(r"`([^`]*)` was ", edit))]
+        return any(
+            self.plans[one].has_a_new_length(loop, [*edited, *one.edits]) for one in frame.stack() for loop in one.loops
+        )
 
     def note_edit(self, edit: str, note: str) -> None:
         self.report.edits.append(edit)
@@ -422,6 +431,11 @@ class Replay:
         self.state.note_empty_figures(frames)
         self._journal.work, self._journal.steps = record.work, record.step
         self._baseline.note_restored(record.frames[0].variables)
+        self.report.edits += [  # whatever has changed it: the setting may be one that no checkpoint holds
+            f"`{clip(one.site.text)}` had {saved.total:,} passes and now has {len(one.span):,}"
+            for one, saved in loops.items()
+            if one.span is not None and saved.total is not None and saved.total != len(one.span)
+        ]
         self._restore_the_finish(loops)
         self._observer.arrived(frame, loop)
         self._trace.replay = None
@@ -435,7 +449,8 @@ class Replay:
         trace, record = self._trace, self.record
         if self.restore_the_end and any(saved.cut for saved in loops.values()):
             return  # it goes on only if it has a new length, and then as if Finish had not been asked for
-        trace.finish.is_waiting, trace.finish.step = record.wants_to_finish, record.finished_early_at
+        trace.finish.is_waiting = record.wants_to_finish and not self.restore_the_end
+        trace.finish.step = record.finished_early_at
         for loop, saved in loops.items():
             loop.is_cut = saved.cut
         if finishing.is_under_way(trace):

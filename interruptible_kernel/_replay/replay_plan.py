@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from .._checkpoint.schema import EntryRecord, FrameRecord
@@ -27,7 +29,7 @@ class ReplayPlan:
 
     def __init__(self, record: FrameRecord, scope: Scope, *, is_innermost: bool, statement: int | None) -> None:
         """`statement` is the recorded site before which the run goes on, if that is not the top of a loop."""
-        self.record = record
+        self.record, self._scope = record, scope
         self.alignment = align(record.outline, scope)
         self.current: PlannedStatement | None = None
         self.calls: list[tuple[str, bool, Saved]] = []  # those of the current line that had finished
@@ -83,6 +85,18 @@ class ReplayPlan:
         return all(
             loop.site in self.open_loops and self.open_loops[loop.site].pass_id == loop.pass_id for loop in loops
         )
+
+    def has_a_new_length(self, loop: Loop, edited: Collection[str]) -> bool:
+        """For a loop that Finish has cut. It has passes left at its old length too, so only a change is a request."""
+        saved = self.open_loops.get(loop.site)
+        if not (saved and saved.cut):
+            return False
+        if loop.total is not None and saved.total is not None:
+            return loop.total != saved.total and loop.total > loop.passes - loop.is_inside
+        inner = self._scope.sites[loop.site.index : loop.site.last + 1]
+        tests = [loop.site, *(site.parent for site in inner if site.kind == "Break" and site.parent)]
+        words = {word for name in edited for word in re.findall(r"\w+", name)[-1:]}  # `epochs` of `cfg['epochs']`
+        return any(site in self.alignment.changed or words & {*re.findall(r"\w+", site.text)} for site in tests)
 
     def _end_at(self, site: Site | None) -> None:
         if site and all(loop in _loops_round(site) for loop in self.open_loops):

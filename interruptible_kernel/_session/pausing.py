@@ -29,6 +29,7 @@ class Pausing:
         """Return whether the run goes on."""
         control = self._control
         guard = self._new_guard(frame)
+        self._watch_the_lengths()
         with control.lock:
             if control.save_error:
                 control.wanted = ""
@@ -38,6 +39,7 @@ class Pausing:
             saves, goes_on, stops = self._ranks.first(self._next_request(guard))
             if saves:
                 self._release(guard)
+                self._watch_the_lengths()  # before the save, whose end lets the next cell run
                 self._checkpointer.save_now()
                 guard = self._new_guard(frame)
         if goes_on:
@@ -67,9 +69,11 @@ class Pausing:
         return bool(control.saves_asked() or has_changed), goes_on, stops
 
     def _new_guard(self, frame: Frame) -> PauseGuard:
+        return PauseGuard(self._baseline.roots(frame), self._baseline.own_names, self._trace.registry, self._trace.rng)
+
+    def _watch_the_lengths(self) -> None:
         with _log.ignoring(Exception, "reading what the loops' lengths come from"):  # which must not cost the pause
             self._resizing = self._trace.lengths = Resizing(self._trace, self._baseline)
-        return PauseGuard(self._baseline.roots(frame), self._baseline.own_names, self._trace.registry, self._trace.rng)
 
     def _release(self, guard: PauseGuard) -> None:
         for message in guard.release():

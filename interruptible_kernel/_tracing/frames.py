@@ -121,6 +121,7 @@ class Finish:
     is_waiting: bool = False  # for a boundary at which the loops can be cut
     step: int | None = None  # at which they were, if that left anything out
     statement: int = 0  # the serial of the one whose `fit` was cut
+    has_left_out_a_fit: bool = False  # a later one of that statement
     has_told: bool = False  # of a loop that trains after that
 
 

@@ -70,7 +70,7 @@ class SavedFit(NamedTuple):
     epochs_begun: int
     opened: States  # the random state as the epoch's loader was started
     is_between_epochs: bool
-    is_finished: bool  # the whole run had: this is where its last fit ended
+    is_finished: bool  # the whole run had, and goes on only if this fit is longer
 
 
 class ReplayHooks(Protocol):

@@ -128,7 +128,7 @@ def ask(lab, **ticks):
         lab.plan[lab.ticks + tick] = lambda request=request: getattr(runs.current.session, request)()
 
 
-@pytest.mark.parametrize(("tick", "last"), [(2, 2), (4, 4), (5, 4), (7, 6)])
+@pytest.mark.parametrize(("tick", "last"), [(4, 4), (5, 4), (7, 6)])
 def test_finish_equals_the_frameworks_own_stop(fit, tick, last):
     expected, lab = fit.plain(last=last), fit.kernel()
     ask(lab, finish=tick)
@@ -260,12 +260,42 @@ Digits.configure_optimizers = configure_optimizers
     assert "The learning rate follows a schedule" in lab.said
 
 
-def test_finish_ends_both_fits_of_fine_tune_and_a_longer_one_goes_on(tmp_path):
-    fit = Fit("fastai", tmp_path)
+@pytest.mark.parametrize(("tick", "last"), [(2, 2), (5, 4)], ids=["in the first", "as the first ends"])
+def test_finish_ends_both_fits_of_fine_tune(tick, last, tmp_path):
+    fit, cell = Fit("fastai", tmp_path), "learner.fine_tune(EPOCHS)" + AFTER
+    lab = fit.kernel()
+    ask(lab, finish=tick)
+    lab.train(cell)
+    assert f"Finished early, by request, after {last} steps" in lab.summary
+    assert lab["scores[1:]"] == ["the next line"]
+    lab = fit.kernel(epochs=5)
+    lab.train(cell, resume=True)
+    assert (lab.ticks, "Finish left out a later fit" in lab.said) == (0, True)
+
+
+def test_finish_leaves_the_loop_round_a_fit_which_can_then_be_made_longer(tmp_path):
+    fit, cell = Fit("fastai", tmp_path), "for fold in range(EPOCHS):\n    learner.fit(1, 0.01)"
+    lab = fit.kernel(epochs=2)
+    ask(lab, finish=2)
+    assert lab.train(cell).control.step == 2
+    assert fit.kernel(epochs=2).train(cell, resume=True).control.step == 2
+    assert fit.kernel(epochs=3).train(cell, resume=True).control.step == 12
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_an_error_after_a_finished_fit_is_fixed_without_training(name, tmp_path):
+    fit = Fit(name, tmp_path)
     lab = fit.kernel()
     ask(lab, finish=2)
-    assert lab.train("learner.fine_tune(EPOCHS)" + AFTER).control.step == 2
-    assert lab["scores[1:]"] == ["the next line"]
+    with pytest.raises(NameError):
+        lab.train(fit.cell + "\nscores.append(typo)")
+    lab = fit.kernel()
+    assert (lab.train(fit.cell + "\nscores.append(0)", resume=True).control.step, lab.ticks) == (2, 0)
+    assert lab["scores[1:]"] == ["the next line", 0]
+
+
+def test_a_longer_fine_tune_goes_on(tmp_path):
+    fit = Fit("fastai", tmp_path)
     fit.kernel(epochs=1).train("learner.fine_tune(EPOCHS)")
     lab = fit.kernel(epochs=2)
     assert (lab.train("learner.fine_tune(EPOCHS)", resume=True).control.step, lab.ticks) == (12, 5)
@@ -277,17 +307,31 @@ def test_finish_ends_both_fits_of_fine_tune_and_a_longer_one_goes_on(tmp_path):
 )
 def test_a_frameworks_own_setting_counts_during_a_pause(name, edit, tmp_path):
     fit = Fit(name, tmp_path)
-    expected, lab = fit.plain(epochs=3), fit.kernel(epochs=2)
+    expected, lab = fit.plain(epochs=4), fit.kernel(epochs=2)
     ask(lab, pause=2, stop=12)
     lab.train(fit.cell)
     lab.run(f"{edit} = 3")
     lab.session.resume()
     assert "epoch 3/3" in lab.wait().control.summary
     assert "The fit's length is now 3 epochs, not 2 epochs." in lab.said
-    lab = fit.kernel(epochs=3)
+    lab = fit.kernel(epochs=4)
     lab.train(fit.cell, resume=True)
     assert_exact(lab)
     assert lab.digest(fit.result) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"), [("lightning", "trainer.fit_loop.max_epochs"), ("fastai", "learner.n_epoch")]
+)
+def test_that_setting_and_finish_reach_a_child_process(name, edit, kernel, tmp_path):
+    asks = "import interruptible_kernel as ik\ndef validated(score):\n    scores.append(score)\n"
+    asks += "    {1: ik.get().pause, 3: ik.get().finish}.get(len(scores), int)()"
+    fit = Fit(name, tmp_path)
+    kernel.must(fit.setup(epochs=2, more=asks).replace("**quiet", "enable_progress_bar=False, **quiet"))
+    kernel.must(f"%%train --isolate --background\n{fit.cell}")
+    assert kernel.value("str(ik.get().wait())") == "paused"
+    kernel.must(f"{edit} = 5")
+    assert "Finished early, by request, after 12 steps" in kernel.must("%train resume")
 
 
 @pytest.mark.parametrize(("name", "edit"), [("transformers", "settings.num_train_epochs"), ("keras", "EPOCHS")])

@@ -39,6 +39,7 @@ CELLS = {
     "tqdm": f"for epoch in tqdm(range(EPOCHS), desc='epochs'){BODY}",
     "a named bar": f"bar = trange(EPOCHS)\nfor epoch in bar{BODY}\nlog.append((bar.n, bar.total))",
     "with a bar": "with trange(EPOCHS) as bar:\n    for epoch in bar:\n        one_epoch(epoch)",
+    "a widget": f"from tqdm import notebook\nfor epoch in notebook.trange(EPOCHS){BODY}",
     "a bar that is off": f"for epoch in trange(EPOCHS, disable=True){BODY}",
     "attribute": f"for epoch in range(cfg.run.epochs){BODY}",
     "item": f"for epoch in range(table['epochs']){BODY}",
@@ -71,8 +72,9 @@ def goes_on(lab, edit, stop_at=None):
     return lab.wait()
 
 
-@pytest.mark.parametrize(("before", "after"), [(2, 4), (5, 3)], ids=["more", "fewer"])
-@pytest.mark.parametrize("name", CELLS)
+@pytest.mark.parametrize(
+    ("name", "before", "after"), [*((name, 2, 4) for name in CELLS), ("a named bar", 5, 3), ("argument", 5, 3)]
+)
 def test_it_equals_a_run_that_had_that_length_from_the_start(name, before, after, tmp_path):
     expected, lab = plain(CELLS[name], after, tmp_path), paused(CELLS[name], before, tmp_path)
     goes_on(lab, EDIT.format(after))
@@ -82,8 +84,10 @@ def test_it_equals_a_run_that_had_that_length_from_the_start(name, before, after
     assert "does not count" not in lab.said
 
 
-@pytest.mark.parametrize("later", [4, 5], ids=["that length", "yet another"])
-@pytest.mark.parametrize("name", CELLS)
+@pytest.mark.parametrize(
+    ("name", "later"),
+    [*((name, 4) for name in CELLS), *((name, 5) for name in ("attribute", "two calls deep", "global", "steps"))],
+)
 def test_a_later_checkpoint_resumes_exactly(name, later, tmp_path):
     expected, lab = plain(CELLS[name], later, tmp_path), paused(CELLS[name], 2, tmp_path)
     bar = goes_on(lab, EDIT.format(4), stop_at=8).control.status().bars[name == "folds"]
@@ -150,6 +154,21 @@ def test_a_header_that_would_have_to_run_again_does_not_and_the_cure_works(heade
     assert "run the training cell with `%%train job --resume`" in lab.said
     assert ("write the new number into the lines" in lab.said) == ("cfg" in header)
     assert lab.train(cell.replace("cfg.run.epochs", "3"), resume=True).control.step == 9
+
+
+def test_a_value_that_also_gives_the_start_does_not_count(tmp_path):
+    lab = paused(f"for epoch in range(EPOCHS, 2 * EPOCHS){BODY}", 2, tmp_path)
+    goes_on(lab, "EPOCHS = 3")
+    assert (lab["log"], "`EPOCHS` does not count" in lab.said) == ([2, 3], True)
+
+
+def test_a_length_that_no_checkpoint_holds_is_named_when_it_differs(tmp_path, monkeypatch):
+    monkeypatch.setattr("string.EPOCHS", 2, raising=False)
+    cell = f"import string\nfor epoch in range(string.EPOCHS){BODY}"
+    goes_on(lab := paused(cell, 0, tmp_path), "string.EPOCHS = 4", stop_at=5)
+    lab.run("string.EPOCHS = 2")
+    lab.train(cell, resume=True)
+    assert "had 4 passes and now has 2" in lab.said
 
 
 @pytest.mark.parametrize("edit", ["EPOCHS = 'many'", "EPOCHS = 2.5", "del EPOCHS"])

@@ -12,6 +12,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
+from ..._source.sites import Site
 from ..._state.objects.looking import is_a
 from ..fit_frame import FitFrame
 from ..frames import Frame, Loop, Role
@@ -33,7 +34,7 @@ def leaves(trace: Trace, frame: Frame, loop: Loop) -> bool:
     finish = trace.finish
     if finish.is_waiting and _has_just_trained(trace, loop):
         _cut(trace, frame, loop)
-    elif finish.step is not None and not (finish.has_told or loop.is_cut) and trace.journal.steps > finish.step:
+    elif not (finish.has_told or loop.is_cut) and _trains_after_it(trace, loop):
         finish.has_told = True
         which = f"`{frame.scope.name}`" if isinstance(frame, FitFrame) else f"The loop on line {loop.site.line}"
         trace.control.tell(f"{which} began after the Finish, so it trains in full. Another Finish ends it too.")
@@ -66,21 +67,26 @@ def is_under_way(trace: Trace) -> bool:
     return trace.finish.is_waiting or any(loop.is_cut for loop in _open_loops(trace.frame))
 
 
-def is_over_phases(source: object) -> bool:
+def is_over_phases(site: Site, source: object) -> bool:
     """As in `for phase in ["train", "val"]`: such a loop is the body of one epoch, and its validation has to run."""
     if not (type(source) in _IN_MEMORY and is_a(source, Collection) and len(source) <= _MOST_PHASES):
         return False
     items = [item[0] if type(item) is tuple and item else item for item in source]
     names = [item for item in items if type(item) is str]
-    is_a_switch = [type(item) for item in items] == [bool, bool]
+    is_a_switch = [type(item) for item in items] == [bool, bool] and "train" in site.text
     return is_a_switch or (any(map(_TRAINS.fullmatch, names)) and any(map(_EVALUATES.fullmatch, names)))
 
 
 def _has_just_trained(trace: Trace, loop: Loop) -> bool:
     if loop.role is Role.SIDE or loop.is_over_phases or not loop.passes:
         return False
-    is_evaluating = loop.may_evaluate and loop.over_loader and trace.backwards == loop.pass_backwards
+    is_evaluating = loop.may_evaluate and trace.backwards == loop.pass_backwards
     return not (is_evaluating and any(outer.is_over_phases for outer in _open_loops(trace.frame)))
+
+
+def _trains_after_it(trace: Trace, loop: Loop) -> bool:
+    step = trace.finish.step
+    return step is not None and trace.journal.steps > step and _has_just_trained(trace, loop)
 
 
 def _cut(trace: Trace, frame: Frame, loop: Loop) -> None:

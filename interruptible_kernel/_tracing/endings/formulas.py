@@ -27,6 +27,7 @@ class Term:
     entry: Entry | None  # the execution that read it
     before: object = None
     inputs: list[Input] = field(default_factory=list)
+    fixed: frozenset[str] = frozenset()  # of a range's end: what its start and step read too
 
 
 @dataclass(eq=False)
@@ -53,7 +54,12 @@ def stop_of(frame: Frame, loop: Loop) -> Term | None:
         elif isinstance(node, ast.Call) and last_name(node.func) in ("range", "trange"):
             if loop.span is None or not node.args:
                 return None
-            return _term(node.args[len(node.args) > 1], where, entry, loop.span.stop, _MOST_LINKS)
+            end = node.args[len(node.args) > 1]
+            if term := _term(end, where, entry, loop.span.stop, _MOST_LINKS):
+                term.fixed = frozenset(
+                    ast.unparse(path) for one in node.args if one is not end for path in paths_in(one)
+                )
+            return term
         elif isinstance(node, ast.Call) and node.args and "tqdm" in ast.unparse(node.func):
             node = node.args[0]
         else:

@@ -66,7 +66,7 @@ class Resizing:
             control.tell(f"{_outcome(change, 'now has')}. {self._schedules()}{again}")
             ranges.resize(change.loop, change.length)
             for term, one, value in change.inputs:
-                self._adopt(term, one, value)
+                self._adopt(term, one, value, is_derived=one not in change.edited)
         handled = {ast.unparse(one.node) for change in changes for _, one, _ in change.inputs}
         for site, term in self._others:
             name = ast.unparse(term.node)
@@ -79,6 +79,8 @@ class Resizing:
         for loop, stop in self._stops:
             change, span = _Change(loop), loop.span
             end = self._value(stop, change)
+            if any(term is stop and ast.unparse(one.node) in stop.fixed for term, one, _ in change.inputs):
+                continue
             if span is not None and type(end) is int and end != span.stop and abs(end) < 2**62:
                 change.length = len(range(span.start, end, span.step))
                 changes += [change] * bool(change.edited)
@@ -104,12 +106,15 @@ class Resizing:
                 change.inputs.append((term, one, now))
         return value_of(term.node, variables)
 
-    def _adopt(self, term: Term, one: Input, value: object) -> None:
+    def _adopt(self, term: Term, one: Input, value: object, *, is_derived: bool) -> None:
         if not isinstance(one.node, ast.Name):
             self._adopt_a_setting(term, one, value)
             return
         name, frame = one.name, one.frame
-        if frame.caller or frame.lookup([name])[name] is not value:
+        assert term.frame.python
+        if not (frame.caller or term.frame.python.f_globals is self._trace.registry.namespace):
+            return  # another module's variable, of which the run records nothing
+        if is_derived:
             frame.assign({name: value})
         if term.entry and name in term.entry.seen:
             term.entry.seen[name].snapshot = value_snapshot.remember(value)

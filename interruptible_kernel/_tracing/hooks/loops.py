@@ -37,7 +37,7 @@ class LoopHooks:
             trace.open_entries(frame)
             trace.start_loop(frame, loop, source)
         if loop.draws:
-            loop.is_over_phases = loop.role is not _STEP and finishing.is_over_phases(source)
+            loop.is_over_phases = loop.role is not _STEP and finishing.is_over_phases(site, source)
             ranges.note_source(loop, source)
         if trace.watcher and not trace.replay and (loop.role is _STEP or not (frame.quick or loop.role is _OUTER)):
             trace.watcher.loop_opens(frame, loop)
