@@ -38,6 +38,9 @@ class Through:
     def iterate(self, site, source):
         return iter(source)
 
+    def has_run_out(self, site):
+        return True
+
     def has_item(self):
         return True
 
