@@ -18,6 +18,7 @@ from ..._control.cell import Cell
 from ..._control.options import Options
 from ..._control.status import Written
 from ..._errors import TrainingError
+from ..._frameworks.adapters import describe_objects
 from ..._replay import loading
 from ..._source.sites import Scope
 from ..._state.object_registry import ObjectRegistry
@@ -62,6 +63,7 @@ class ParentSync:
 
     def export_inputs(self, start_method: str, provided: dict[str, object]) -> ChildInputs | Pickled:
         """Raises if something that the cell needs cannot cross."""
+        describe_objects()  # as the training process does, or the two would see a trainer's parts differently
         scope, options = Scope("<cell>", self._cell.tree.body, self._cell.tree), self._options
         self._registry = ObjectRegistry(self._namespace, options.exclude, skips_frozen=options.skips_frozen)
         self._baseline = Baseline(scope, self._registry, self.previous_run)
