@@ -81,6 +81,9 @@ class Capture:
             problems=list(dict.fromkeys(encoder.problems)),
             obstacles=list(dict.fromkeys(trace.unrepeatable + self._position.obstacles)),
             python=closures.PYTHON,
+            wants_to_finish=trace.finish.is_waiting,
+            finished_early_at=trace.finish.step,
+            left_out_a_fit=trace.finish.has_left_out_a_fit,
         )
 
     def _snapshot(self, record: Record, *, is_end: bool = False) -> Snapshot:

@@ -12,6 +12,7 @@ from .._control.cell import Cell
 from .._source.sites import Definition, last_name
 from .._state.graph.report import ResumeReport
 from .._state.objects import randomness
+from .._tracing.fit_frame import FitFrame
 from .._tracing.frames import Frame, Loop, Role
 from .._tracing.trace import Trace
 from .loading import load_variables
@@ -22,6 +23,10 @@ _HARMLESS_CALLS = {"len", "min", "max", "abs", "int", "float"}
 
 def is_longer(frame: Frame, loop: Loop, replay: Replay) -> bool:
     """Call on arrival at the loop's end."""
+    if isinstance(frame, FitFrame):
+        return True  # its `Fit` has decided before the framework began
+    if any(saved.cut for record in replay.record.frames for saved in record.loops):
+        return replay.has_a_new_length(frame)
     if not (replay.report.edits or frame.edits) or not frame.is_replayed:
         return False
     broke_at = replay.record.breaking_at
@@ -56,16 +61,26 @@ def restore_the_end(end: SavedState, cell: Cell, trace: Trace, report: ResumeRep
 
 def describe_the_end(found: Checkpoint, reasons: list[str]) -> str:
     gaps = f" Not restored:{_text.bullets(reasons)}" if reasons else ""
-    more = "To train more, make the loop longer"
-    if found.saved_state.record.lacked_memory:
-        more = (
-            "Memory was too short to keep the state as the loop ended, so a longer loop cannot go on from there. "
-            "To train more, run plain `%%train` now"
-        )
+    how = " early, by request," * (found.saved_state.record.finished_early_at is not None)
     return (
-        f"This run had finished at step {found.step:,}, so nothing was trained. Its end state is back, from "
-        f"{_text.path(found.path)}.{gaps}\n{more}; to start afresh, drop `--resume`."
+        f"This run had finished{how} at step {found.step:,}, so nothing was trained. Its end state is back, from "
+        f"{_text.path(found.path)}.{gaps}\n{_how_to_train_more(found)}; to start afresh, drop `--resume`."
     )
+
+
+def _how_to_train_more(found: Checkpoint) -> str:
+    plainly = "To train more, run plain `%%train` now"
+    if found.loop_end is None:
+        why = "Memory was too short to keep" if found.saved_state.record.lacked_memory else "The checkpoint lacks"
+        return f"{why} the state as the loop ended, so a longer loop cannot go on from there. {plainly}"
+    frames = found.loop_end.record.frames
+    if frames[-1].note.get("stopped"):
+        return f"A callback had stopped its last fit, and would have stopped a longer one there too. {plainly}"
+    if found.saved_state.record.left_out_a_fit:
+        return f"Finish left out a later fit of the same call, and a longer one cannot bring that back. {plainly}"
+    if any(loop.cut for frame in frames for loop in frame.loops):
+        return "To train on from there, change the length of the loop, by one more epoch for example"
+    return "To train more, make the loop longer"
 
 
 def _evaluate(test: ast.AST, frame: Frame) -> bool | None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from .. import _log
 from .._control import summaries
 from .._control.status import State
 from .._distributed.ranks import Ranks
 from .._metrics.progress import Clock
 from .._tracing.baseline import Baseline
+from .._tracing.endings.resizing import Resizing
 from .._tracing.frames import Frame
 from .._tracing.trace import Trace
 from .checkpointer import Checkpointer
@@ -21,11 +23,13 @@ class Pausing:
     ) -> None:
         self._control, self._trace, self._baseline = trace.control, trace, baseline
         self._checkpointer, self._clock, self._ranks = checkpointer, clock, ranks
+        self._resizing: Resizing | None = None
 
     def hold(self, frame: Frame) -> bool:
         """Return whether the run goes on."""
         control = self._control
         guard = self._new_guard(frame)
+        self._watch_the_lengths()
         with control.lock:
             if control.save_error:
                 control.wanted = ""
@@ -35,6 +39,7 @@ class Pausing:
             saves, goes_on, stops = self._ranks.first(self._next_request(guard))
             if saves:
                 self._release(guard)
+                self._watch_the_lengths()  # before the save, whose end lets the next cell run
                 self._checkpointer.save_now()
                 guard = self._new_guard(frame)
         if goes_on:
@@ -45,6 +50,7 @@ class Pausing:
             self._trace.roles.forget()
             self._clock.start()
             control.save_error = None
+        self._resizing = self._trace.lengths = None
         return goes_on
 
     def _next_request(self, guard: PauseGuard) -> tuple[bool, bool, bool]:
@@ -66,9 +72,16 @@ class Pausing:
         self._checkpointer.steering.tuner.pause_begins()
         return PauseGuard(self._baseline.roots(frame), self._baseline.own_names, self._trace.registry, self._trace.rng)
 
+    def _watch_the_lengths(self) -> None:
+        with _log.ignoring(Exception, "reading what the loops' lengths come from"):  # which must not cost the pause
+            self._resizing = self._trace.lengths = Resizing(self._trace, self._baseline)
+
     def _release(self, guard: PauseGuard) -> None:
         self._checkpointer.steering.tuner.pause_ends()
         for message in guard.release():
             if message is LOST:
                 self._control.resumed([f"{LOST.rstrip('.')}. Evaluate a copy of the model during a pause"])
             self._control.tell(message, is_warning=True)
+        resizing, self._resizing = self._resizing, None
+        if resizing:
+            resizing.apply()
