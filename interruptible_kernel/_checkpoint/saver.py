@@ -144,10 +144,13 @@ class Saver:
         if self._writer:
             self._writer.join()
 
-    def save(self, snapshot: Snapshot, *, in_background: bool, more: Contents | None = None) -> None:
+    def save(
+        self, snapshot: Snapshot, *, in_background: bool, more: Contents | None = None, is_quiet: bool = False
+    ) -> None:
         """On failure `control.save_error` says why."""
         self.wait()
-        self._notices.describe(snapshot)
+        if not is_quiet:
+            self._notices.describe(snapshot)
         self.schedule.is_owed, tensors = False, snapshot.copied_parts()
         more = (more or {}) | self._set_up()
         if not (

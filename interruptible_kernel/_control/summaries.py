@@ -31,7 +31,7 @@ def finished(control: Control, elapsed: float, *, is_early: bool = False) -> str
         return f"{done} {control.save_error} The results are in memory only: save them with torch.save()."
     if control.divergence:
         return (
-            f"Diverged, and ran on to the end: {control.step:,} steps in {_text.duration(elapsed)}. "
+            f"Diverged, and ended after {control.step:,} steps in {_text.duration(elapsed)}. "
             f"{_diverged(control)}{_best(control)}"
         )
     return f"{done} Saved {control.checkpoint}.{_best(control)}"

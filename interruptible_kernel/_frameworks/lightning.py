@@ -49,7 +49,12 @@ def patches(module: ModuleType) -> dict[tuple[type, str], Replacement]:
         def body() -> Any:
             with contextlib.ExitStack() as undo:
                 driver.attach(undo)
-                accumulation = trainer.accumulate_grad_batches
+                accumulation, scheduler = (
+                    trainer.accumulate_grad_batches,
+                    module.callbacks.GradientAccumulationScheduler,
+                )
+                if driver.run.is_resuming and any(isinstance(one, scheduler) for one in trainer.callbacks):
+                    trainer.accumulate_grad_batches = 1  # as before the fit that this one goes back into
                 try:
                     return original(trainer, *arguments, **keywords)
                 except BaseException:

@@ -66,6 +66,9 @@ class _Publisher(DisplayPublisher):
     def publish(self, data: object, metadata: object = None, *more: object, **keywords: object) -> None:
         self._output.publish(*display_message(data, metadata, keywords))
 
+    def set_parent(self, parent: object) -> None:
+        """An `Output` widget calls it. Everything goes to the run's cell anyway."""
+
     def clear_output(self, wait: bool = False) -> None:
         self._output.publish("clear_output", {"wait": wait})
 

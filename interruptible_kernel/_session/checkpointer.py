@@ -127,6 +127,8 @@ class Checkpointer:
     def save_the_best(self, before: Site | None = None) -> None:
         """At a safe point; or `before` a statement of a step that has done nothing but evaluate."""
         best, started = self.steering.best, time.monotonic()
+        if self._save_the_best_of_a_fit():
+            self._saver.schedule.is_owed = self._control.attention = True  # for one that can be resumed
         scores = best.scores()
         if not self._ranks.any(scores):
             return
@@ -164,6 +166,7 @@ class Checkpointer:
     def save_the_end(self) -> None:
         self._control.set_activity("saving")
         self._control.save_error = None
+        self._save_the_best_of_a_fit()
         with self._reporting_failure():
             self._trace.journal.end(self._trace.frame)
             self._loop_end.restore_registry()
@@ -176,6 +179,14 @@ class Checkpointer:
     def release(self) -> None:
         self.steering.release()
         self._loop_end.discard()
+
+    def _save_the_best_of_a_fit(self) -> bool:
+        """Its closing callbacks may have loaded other weights over those of its last epoch."""
+        snapshot = self._loop_end.only_to_load() if self._ranks.size == 1 and not self._loop_end.resumable() else None
+        if snapshot and (scores := self.steering.best.take_if_overwritten()):
+            snapshot.scores = scores
+            self._saver.save(snapshot, in_background=False, is_quiet=True)
+        return bool(snapshot and snapshot.scores)
 
     @contextlib.contextmanager
     def _saving(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import dataclasses
 
+import msgspec
 import torch
 
 from .._checkpoint.commit import LOOP_END
@@ -61,6 +62,12 @@ class LoopEnd:
 
     def resumable(self) -> Snapshot | None:
         return self._snapshot if self.is_current() and self._can_go_on else None
+
+    def only_to_load(self) -> Snapshot | None:
+        if not (self.is_current() and self._snapshot):
+            return None
+        record = msgspec.structs.replace(self._snapshot.record, obstacles=["it is from the very end of a `fit`"])
+        return dataclasses.replace(self._snapshot, record=record)
 
     def suits_an_error(self) -> bool:
         """From a cut, the rest of the epoch would run again, so a later restore point is better."""

@@ -144,7 +144,7 @@ class Resume:
         replay.close()
         if self._ranks.is_rank_zero:
             replay.state.restore_logs(frame.stack(), self._baseline)
-            if not (report.reasons or found.is_finished):
+            if not (report.reasons or found.is_finished or control.options.changes):
                 self._compare_repeated_steps()
         self._saver.begin(self._attempt, found.step, self._adopt())
         self._trace.begin_stepping()

@@ -90,7 +90,7 @@ class SafePoints:
 
     def fit_ends(self, frame: Frame, loop: Loop) -> None:
         self._status.note_completed(loop)
-        self._steering.best.epoch_done()
+        self._steering.epoch_done(loop)
 
     def pass_done(self, frame: Frame, loop: Loop) -> None:
         self._collector.after_pass(frame, loop, self._control.step)
@@ -146,10 +146,8 @@ class SafePoints:
             wanted = set(ranks.gather(control.wanted))
         elif ranks.any(self._steering.best.is_owed):
             self._checkpointer.save_the_best()
-        elif (ranks.any(is_epoch_due) and not ranks.any(control.save_error)) or (
-            ranks.any(self._schedule.is_due(control.step))
-            and not ranks.any(control.save_error)
-            and self._saver.is_free()
+        elif not ranks.any(control.save_error) and (
+            ranks.any(is_epoch_due) or (ranks.any(self._schedule.is_due(control.step)) and self._saver.is_free())
         ):
             self._checkpointer.save_periodic()
         stops = "stop" in wanted

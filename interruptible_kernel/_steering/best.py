@@ -110,6 +110,14 @@ class BestKeeper:
         if any(map(is_validation, seen)):
             self.tell_if_unseen()
 
+    def take_if_overwritten(self) -> dict[str, float]:
+        """The scores that are owed to weights which have changed since. Only an earlier copy can have those."""
+        pending = self._pending
+        if not (self.is_owed and pending and self.goal) or _sum_of(pending.weights) == pending.digest:
+            return {}
+        self.is_owed = False
+        return {self.goal.metric: pending.value}
+
     def scores(self) -> dict[str, float]:
         """For a checkpoint that is taken now."""
         pending, was_owed, self.is_owed = self._pending, self.is_owed, False

@@ -10,7 +10,7 @@ from .. import _text
 from .._checkpoint.saver import Saver
 from .._control import advice
 from .._control.control import Control
-from .._control.status import Divergence
+from .._control.status import Divergence, Notice
 from .._metrics.history import MetricHistory
 
 # A loss has blown up when, for some steps in a row, it is far above both its recent level and its first value. A new
@@ -96,6 +96,7 @@ class DivergenceWatch:
             rise = f", after rising from step {began:,}" * (began < step)
             what = f"`{name}` stopped being finite at step {step:,} ({value}){rise}."
             why = "Likely cause: too high a learning rate, or a NaN in the data, which `%train doctor LOADER` finds."
+        is_first = not self._wrong
         is_news = all(one.is_finite and not is_finite for one in self._wrong.values())
         began = min([began, *(one.step for one in self._wrong.values())])
         way_back = self._way_back(began) if self._saver.attempt else ""
@@ -106,7 +107,8 @@ class DivergenceWatch:
         if pauses:
             control.pause()  # whose summary tells of it
         elif is_news and self._told <= _MOST_TOLD:
-            control.tell(f"{what} {why}\n{way_back}".strip(), is_warning=True)
+            # Not among the panel's warnings, since it shows the divergence itself for as long as that lasts.
+            control.pass_on(Notice(f"{what} {why}\n{way_back}".strip() if is_first else what, is_warning=True))
 
     def _way_back(self, bad_step: int) -> str:
         good = self._saver.last_good(bad_step)

@@ -309,3 +309,8 @@ def test_a_set_keeps_its_order_on_the_way_to_a_spawned_child_and_back(kernel, tm
     kernel.must(SPAWN)
     kernel.must(f"%%train --isolate\n{case.cell}")
     assert kernel.value(f"digest(({case.result.strip()}))") == result
+
+
+def test_an_output_widget_works_in_a_child(kernel):
+    kernel.must("import ipywidgets")
+    assert "inside" in kernel.must(f"%%train --isolate\nwith ipywidgets.Output():\n    print('inside')\n{loop(1)}")

@@ -75,6 +75,13 @@ def test_a_resume_without_the_flag_goes_on_keeping_it(name, tmp_path):
     assert (control.best.value, weights_in(lab, control.best.path)) == (1.0, lab["seen"][2])
 
 
+def test_the_validation_that_follows_a_finish_counts(tmp_path):
+    lab = Lab(tmp_path, SETUP, EVALUATE)
+    lab.plan[14] = lambda: lab.session.finish()
+    best = lab.train(LOOPS["after the epoch"] + "model[0].weight.data.zero_()", best=GOAL).control.best
+    assert (best.step, best.value, weights_in(lab, best.path)) == (14, 1.0, lab["seen"][2])
+
+
 def test_by_default_it_is_the_first_validation_figure_unless_that_costs_too_much(tmp_path, monkeypatch):
     cell = LOOPS["after the epoch"] + "    test_acc = epoch\n"
     monkeypatch.setattr(best_module, "_MOST_COST", 1e9)

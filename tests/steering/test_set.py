@@ -292,7 +292,7 @@ def test_the_same_line_again_does_not_rescale_again(name, tmp_path):
     assert "not used" not in lab.said
 
 
-def test_a_set_on_a_resume_is_saved_at_once_and_explains_the_repeated_steps(tmp_path):
+def test_a_set_on_a_resume_is_saved_at_once_and_its_steps_are_not_expected_to_repeat(tmp_path):
     lab = Lab(tmp_path, SETUP)
     lab.plan[8] = lambda: lab["opt"].step() or 1 / 0
     with pytest.raises(ZeroDivisionError):
@@ -302,7 +302,7 @@ def test_a_set_on_a_resume_is_saved_at_once_and_explains_the_repeated_steps(tmp_
     lab.train(PLAIN.replace("learn", "loss = learn"), resume=True, changes=parse_changes("lr=0.004"))
     assert saved[0]["objects"]["opt"]["param_groups"][0]["lr"] == 0.004
     assert_exact(lab)
-    assert "which your changes may explain" in lab.said
+    assert "repeated" not in lab.said
 
 
 @pytest.mark.parametrize("name", ["OneCycleLR", "by hand"])
@@ -363,7 +363,7 @@ def test_the_settings_that_tell_attempts_apart(setup, cell, before, after, tmp_p
     seen = []
 
     def look():
-        seen.append(runs.current.session._checkpointer.tuner.settings())
+        seen.append(runs.current.session._checkpointer.steering.tuner.settings())
 
     lab = Lab(tmp_path, SETUP + setup)
     lab.plan |= {2: look, 4: look}

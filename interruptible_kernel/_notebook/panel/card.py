@@ -41,7 +41,7 @@ def head(status: Status) -> str:
         ("best", chart.plain(summary.best(status))),
     ]
     divergence = status.divergence
-    alerts = [_alert("paused", one) for one in status.warnings if not (divergence and one.startswith(divergence.what))]
+    alerts = [_alert("paused", one) for one in status.warnings]
     alerts += [_alert("failed", f"{divergence.what}\n{divergence.way_back}")] if divergence else []
     alerts += [_alert("failed", status.error)] * bool(status.error)
     if status.is_overdue:

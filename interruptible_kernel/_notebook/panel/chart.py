@@ -126,8 +126,13 @@ def _lines(
 def _branch(old: Curve, kept: Curve, x: Callable[[float], float], y: Callable[[float], float], dashes: str) -> str:
     """From the last point that the two have in common."""
     shared = [point for point in kept.points if old.points and point.step < old.points[0].step]
-    line = " ".join(f"{x(point.step):.0f} {y(point.mean):.0f}" for point in (*shared[-1:], *old.points))
-    return line and _path(f"M{line}", "var(--ik-quiet)", 1.5, dashes)
+    places = [(round(x(point.step)), round(y(point.mean))) for point in (*shared[-1:], *old.points)]
+    # Where it has run off the top, a line along the edge would pass for a level.
+    line = "".join(
+        f"{'L' if count and (top or places[count - 1][1]) else 'M'}{left} {top}"
+        for count, (left, top) in enumerate(places)
+    )
+    return _path(line, "var(--ik-quiet)", 1.25, dashes)
 
 
 def _smoothed(values: list[float]) -> list[float]:
