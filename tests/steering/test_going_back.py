@@ -47,6 +47,7 @@ def test_a_nan_pauses_the_run_and_its_advice_leads_to_a_sound_end(where, kernel)
         ("finished", 1e-4),
     ]
     assert kernel.value("model[4].weight.isfinite().all().item()")
+    assert "attempt-1 (diverged)" in str(kernel.run("%train compare").of_kind("display_data"))
 
 
 @pytest.mark.parametrize("where", ["", "--nproc 2"], ids=["thread", "ranks"])

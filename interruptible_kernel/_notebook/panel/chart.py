@@ -36,10 +36,10 @@ def charts(status: Status) -> str:
     return drawn and f'<div class="ik-charts">{drawn}</div>' + (rest and f'<div class="ik-legend">{rest}</div>')
 
 
-def overlay(metric: str, curves: list[Curve | None]) -> str:
+def overlay(metric: str, curves: list[Curve | None], last_step: int) -> str:
     """One metric of several attempts. Each keeps its pen from chart to chart, whichever are missing."""
     pens = [pen for pen, curve in zip(_PENS + _MORE_PENS, curves, strict=False) if curve]
-    return _chart([curve for curve in curves if curve], Status(metric), pens, metric)
+    return _chart([curve for curve in curves if curve], Status(metric, step=last_step), pens, metric)
 
 
 def _chart(curves: list[Curve], status: Status, pens: Sequence[tuple[str, str]] = _PENS, metric: str = "") -> str:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ..._attempts import figures, overview, selection
 from ..._control import advice
 from ..._control.options import Options
-from ..._control.status import Divergence, State, Status, Written
+from ..._control.status import Curve, Divergence, State, Status, Written
 from ..._store.attempts import Attempt, size_of
 from . import card, chart, summary
 
@@ -57,17 +57,21 @@ def comparison(attempts: Sequence[Attempt]) -> dict[str, str]:
     is_one_run = len({attempt.folder.parent for attempt in attempts}) == 1
     labels = [str(attempt) if is_one_run else overview.label(attempt) for attempt in drawn]
     names = [goal.metric for goal in figures.goals(drawn)] + [n for one in drawn for n in figures.of(one).series]
+    last_step = max(map(overview.step_of, drawn))
     charts = [
-        chart.overlay(
-            name,
-            [
-                dataclasses.replace(series.curve(name), name=label)
-                if (series := figures.of(one).series.get(name))
-                else None
-                for one, label in zip(drawn, labels, strict=True)
-            ],
-        )
+        chart.overlay(name, [_curve(one, name, label) for one, label in zip(drawn, labels, strict=True)], last_step)
         for name in list(dict.fromkeys(names))[:_MOST_CHARTS]
     ]
     note = f"The charts show {len(drawn)} of {len(attempts)} attempts: the best and the latest." * (drawn != attempts)
     return {"text/html": card.comparison(table, charts, note), "text/plain": overview.as_text(table)}
+
+
+def _curve(attempt: Attempt, metric: str, label: str) -> Curve | None:
+    """One that has diverged ends there, or it would flatten the others."""
+    if (series := figures.of(attempt).series.get(metric)) is None:
+        return None
+    curve, bad_from = series.curve(label), attempt.about.diverged_at
+    if bad_from is None:
+        return curve
+    count = sum(bucket[1] < bad_from for bucket in series.buckets)
+    return dataclasses.replace(curve, name=f"{label} (diverged)", points=curve.points[:count], not_finite=())
