@@ -88,18 +88,27 @@ def named(which: str, attempts: list[Attempt], current: Attempt | None) -> Found
     if which.lower() == "best":
         if found := best_among(line, goal_of(current.about.goal)):
             return found
-        raise BadInput(f"{current} has no best checkpoint: `%%train --best val_loss` keeps one. {_steps(line)}")
+        raise BadInput(
+            f"{current} has no best checkpoint: `%%train --best val_loss` keeps one, of a variable or of `ik.log`. "
+            f"{_steps(line)}"
+        )
     step = int(re.sub(r"\D", "", which))
     if earlier := [found for found in line if found.entry.step <= step]:
-        return earlier[-1]
+        return _as_first_saved(earlier)
     raise BadInput(f"{current} has no checkpoint at or before step {step:,}. {_steps(line)}")
 
 
 def before(step: int, attempts: list[Attempt], current: Attempt | None) -> Found:
     line = leading_to(attempts, current) if current else []
     if earlier := [found for found in line if found.entry.step < step]:
-        return earlier[-1]
+        return _as_first_saved(earlier)
     raise BadInput(f"There is no checkpoint before step {step:,} to go back to. {_steps(line)}".strip())
+
+
+def _as_first_saved(line: list[Found]) -> Found:
+    """The last step's. A branch may have saved that step again, with its `--set`."""
+    same = [found for found in line if found.entry.step == line[-1].entry.step]
+    return [found for found in same if found.attempt is same[0].attempt][-1]
 
 
 def _steps(line: list[Found]) -> str:

@@ -72,8 +72,9 @@ class Saver:
         attempt = attempt or self._new_attempt(others, step, earlier_metrics and earlier_metrics.parent)
         about, facts = attempt.about, options.facts
         about.notebook = options.notebook_file and os.path.relpath(options.notebook_file, options.folder)
+        follows = about.facts.follows if about.facts.owner == facts.owner and step else facts.follows
         known = about.facts.ids if about.facts.owner == facts.owner else ()
-        about.facts = msgspec.structs.replace(facts, ids=tuple(dict.fromkeys(known + facts.ids)))
+        about.facts = msgspec.structs.replace(facts, ids=tuple(dict.fromkeys(known + facts.ids)), follows=follows)
         about.cell, about.state, about.step, about.settings = self.cell, "", step, about.settings or self.settings
         if about.diverged_at and step < about.diverged_at - 1:
             about.diverged_at = None

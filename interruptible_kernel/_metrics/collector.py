@@ -108,8 +108,11 @@ class MetricCollector:
     def after_pass(self, frame: Frame, loop: Loop, step: int) -> None:
         variables = frame.visible()
         always, sometimes = self._names_in(frame, loop)
+        # In `for phase in ["train", "val"]`, one variable holds the figures of both.
+        phase = value_at(dotted(getattr(loop.site.node, "target", loop.site.node)), variables)
+        prefix = "train_" * (type(phase) is str and phase.lower() in ("train", "training"))
         for name in (name for name in always + sometimes if name not in self._each_step):
-            self._add_if_new(step, name, value_at(name, variables))
+            self._add_if_new(step, name if "train" in name else prefix + name, value_at(name, variables))
         if not self._chosen or self._also:
             self._read_histories(frame, loop, variables, step, always + sometimes)
 

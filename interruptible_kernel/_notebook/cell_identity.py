@@ -8,6 +8,7 @@ import dataclasses
 import os
 import re
 import secrets
+import weakref
 from pathlib import Path
 
 import msgspec
@@ -35,7 +36,9 @@ class _Run:
 
     facts: CellFacts
     cells_before: int
+    models: list[weakref.ref[object]]
     has_finished: bool = False
+    result: str = ""
 
 
 class CellIdentity:
@@ -43,6 +46,7 @@ class CellIdentity:
 
     def __init__(self, shell: InteractiveShell, undo: contextlib.ExitStack) -> None:
         self._shell, self._id = shell, ""
+        self._models: list[weakref.ref[object]] = []  # of the cell that has just been identified
         self._runs: dict[tuple[Path, str], _Run] = {}
         shell.events.register("pre_run_cell", self._cell_begins)
         undo.callback(shell.events.unregister, "pre_run_cell", self._cell_begins)
@@ -92,12 +96,28 @@ class CellIdentity:
         source = [one for one in attempts if options.source and one.folder in (options.source, options.source.parent)]
         found = found if is_sure else [owner for owner in map(owners.owner_of, source) if owner in found]
         owner = found[0] if found else secrets.token_hex(8)
-        return dataclasses.replace(options, facts=msgspec.structs.replace(facts, owner=owner))
+        self._models = [weakref.ref(self._shell.user_ns[name]) for name in outline.models]
+        models = {id(model()) for model in self._models}
+        before = [
+            run
+            for run in self._runs.values()
+            if run.facts.owner != owner and any(id(one()) in models for one in run.models)
+        ]
+        follows = max(before, key=lambda run: run.cells_before).result if before else ""
+        return dataclasses.replace(options, facts=msgspec.structs.replace(facts, owner=owner, follows=follows))
 
     def note(self, control: Control) -> None:
         facts = control.options.facts
-        run = self._runs[control.options.run_folder, facts.owner] = _Run(facts, len(self.history))
-        control.on_change.append(lambda: setattr(run, "has_finished", control.state is State.finished))
+        key = control.options.run_folder, facts.owner
+        models, self._models = self._models or (self._runs[key].models if key in self._runs else []), []
+        run = self._runs[key] = _Run(facts, len(self.history), models)
+
+        def note_the_result() -> None:
+            run.has_finished = control.state is State.finished
+            if saved := control.checkpoint:
+                run.result = f"step {saved.step:,} of `{control.options.name}` {saved.path.parent.name}"
+
+        control.on_change.append(note_the_result)
 
     def _cell_begins(self, info: object) -> None:
         given = getattr(info, "cell_id", None)

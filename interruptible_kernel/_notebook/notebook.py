@@ -57,6 +57,7 @@ class Notebook:
         self._presenters: dict[Control, Presenter] = {}
         self._questions, self.identity = Questions(), CellIdentity(shell, undo)
         self._switching: Run | None = None  # to the unfinished attempt that it has offered
+        self._finishes_at_once = False
         self._route: Route | None = None  # for the next run, if no cell starts it
         self._interrupts: Interrupts | None = None  # while a cell takes them
         self._fixes: dict[str, Fixes] = {}  # by the run's name
@@ -137,6 +138,8 @@ class Notebook:
         self._presenters[control].show(route)
         if self._interrupts is not None:
             self._interrupts.send_to(runner)
+        if self._finishes_at_once:
+            runner.finish()
         runner.start()
         return run
 
@@ -151,6 +154,14 @@ class Notebook:
             run.resume()
         if self._interrupts is not None:
             self._interrupts.send_to(run._runner)
+
+    def resume_to_finish(self, run: Run) -> None:
+        """The request is in place before the run starts, so that it takes no step more than it has to."""
+        self._finishes_at_once = True
+        try:
+            run.resume()
+        finally:
+            self._finishes_at_once = False
 
     def finish(self, run: Run) -> None:
         self._interference.end()

@@ -80,6 +80,11 @@ def _how_to_train_more(found: Checkpoint) -> str:
         return f"Finish left out a later fit of the same call, and a longer one cannot bring that back. {plainly}"
     if any(loop.cut for frame in frames for loop in frame.loops):
         return "To train on from there, change the length of the loop, by one more epoch for example"
+    if found.loop_end.record.breaking_at is not None:
+        return (
+            "Its loop ended at a `break`. To train more, change what leads to that, or make the loop longer if that "
+            "is what it tests"
+        )
     return "To train more, make the loop longer"
 
 

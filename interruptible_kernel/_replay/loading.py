@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import collections
+import re
 from collections.abc import Collection
 
 from .. import _text
 from .._checkpoint.reading import Checkpoint, SavedState, well_formed
 from .._errors import BadInput
 from .._state.codecs.table import new_restorer
-from .._state.graph.decoder import Decoder
 from .._state.graph.nodes import Node, Saved
 from .._state.graph.report import ResumeReport
 from .._state.graph.restorer import MISSING
 from .._state.object_registry import ObjectRegistry, maker
-from .._state.objects import kinds, members
+from .._state.objects import kinds, values
 from .._state.objects.kinds import Kind
 from .._state.settings import same
+from .._tracing.frames import UNBOUND, value_at
 
 _NOT_STATE = (Kind.CODE, Kind.IGNORED, Kind.FILE, Kind.ITERATOR)
-_GROWS = (Kind.SEQUENCE, Kind.MAPPING, Kind.INSTANCE, Kind.TABLE, Kind.ARRAY)
 _HAS_STATE = {"held", "size"}
 
 
@@ -31,83 +30,93 @@ def load_variables(
     skipped: Collection[str],
     strict: bool,
     is_resuming: bool = False,
+    chosen: dict[str, Saved] | None = None,
 ) -> list[str]:
     """Return the names that were loaded. With `strict`, an object of the same name has to fit."""
     namespace, graph = registry.namespace, saved_state.graph
-    cell, *functions = (frame.variables for frame in saved_state.record.frames)
-    wanted: dict[str, Saved] = {}
-    for variables in functions:
-        # Of a function's locals, the models and optimizers: those under a name that the notebook has too, or lacks.
-        wanted |= {name: saved for name, saved in variables.items() if _is_model_or_optimizer(graph.node(saved))}
-    wanted |= cell
-    restorer, values = new_restorer(saved_state.graph, registry, report), {}
+    cell, wanted = saved_state.record.frames[0].variables, chosen or _variables(saved_state, namespace)
+    restorer, loaded = new_restorer(saved_state.graph, registry, report), {}
     restorer.strict, restorer.is_resuming = strict, is_resuming
     restorer.begin()
     for name, saved in wanted.items():
         is_setting = name in saved_state.record.initial and same(saved, saved_state.record.initial[name])
-        is_alias = name not in cell and name not in namespace and not maker(graph.node(saved).get("origin", "1#"))
+        is_alias = (
+            not chosen
+            and name not in cell
+            and name not in namespace
+            and not maker(graph.node(saved).get("origin", "1#"))
+        )
         if name in skipped or name in registry.excluded or (is_setting and name in namespace) or is_alias:
             continue
         if graph.node(saved).get("kind") not in _NOT_STATE or graph.node(saved).keys() & _HAS_STATE:
-            values[name] = restorer.resolve(saved, namespace.get(name, MISSING), name)
+            live = namespace.get(name, MISSING) if name.isidentifier() else value_at(name, namespace)
+            if live is UNBOUND:
+                raise BadInput(f"This notebook has no `{name}` to load into. Run the cell that makes it first.")
+            loaded[name] = restorer.resolve(saved, live, name)
     restorer.commit()
-    namespace.update((name, value) for name, value in values.items() if value is not MISSING)
-    return [name for name, value in values.items() if value is not MISSING]
+    namespace.update((name, value) for name, value in loaded.items() if value is not MISSING and name.isidentifier())
+    return [name for name, value in loaded.items() if value is not MISSING]
 
 
-def to_leave_alone(
-    found: Checkpoint, namespace: dict[str, object], only: Collection[str], excluded: Collection[str]
-) -> tuple[set[str], set[str]]:
-    """The variables that the user has not asked for; and those that have grown, which loading would cut back."""
-    graph = found.saved_state.graph
-    cell, *functions = (frame.variables for frame in found.saved_state.record.frames)
-    saved = {
-        name: one
-        for variables in functions
-        for name, one in variables.items()
-        if _is_model_or_optimizer(graph.node(one))
-    }
-    saved |= cell
-    if unknown := sorted({*only, *excluded} - saved.keys()):
-        choices = [name for name in saved if graph.node(saved[name]).get("kind") not in (*_NOT_STATE, "input")]
-        choices.sort(key=lambda name: name not in found.contents["objects"])
-        raise BadInput(f"The checkpoint has no {_text.names(unknown)}. It has {_text.names(choices, 20)}.")
-    skipped = {name for name in saved if name in excluded or (only and name not in only)}
-    decoder, others = Decoder(graph), () if only else cell.keys() & namespace.keys() - skipped
-    with well_formed(found.path):
-        plain = [name for name in others if kinds.kind_of(namespace[name]) in _GROWS]
-        return skipped, {name for name in plain if _has_grown(namespace[name], decoder.decode(cell[name]))}
+def choices(found: Checkpoint, namespace: dict[str, object]) -> dict[str, Saved]:
+    """What `--only` may name: the variables, and the models and optimizers that are attributes of one."""
+    graph, saved = found.saved_state.graph, _variables(found.saved_state, namespace)
+    for name in [name for name in saved if graph.node(saved[name]).get("kind") == Kind.INSTANCE]:
+        fields = graph.node(saved[name]).get("fields", {})
+        saved |= {f"{name}.{key}": one for key, one in fields.items() if _is_model_or_optimizer(graph.node(one))}
+    return saved
 
 
-def _has_grown(live: object, saved: object, depth: int = 4) -> bool:
-    """`saved` is decoded, so an object is a dict of its attributes."""
-    kind = kinds.kind_of(live)
-    if kind not in _GROWS or not depth or saved is None or kinds.is_optimizer_or_scheduler(live):
-        return False
-    if kind is Kind.TABLE or kind is Kind.ARRAY:
-        return bool(getattr(live, "size", 0) > getattr(saved, "size", 0))
-    parts = members.parts(live, kind)
-    if isinstance(saved, dict):
-        is_wider = kind is Kind.MAPPING and (
-            len(parts) > len(saved) or any(type(k) is str and k not in saved for k in parts)
-        )
-        return is_wider or any(_has_grown(part, saved.get(key), depth - 1) for key, part in parts.items())
-    if kind is Kind.SEQUENCE and isinstance(saved, list | tuple | set | collections.deque):
-        return len(parts) > len(saved) or any(map(_has_grown, parts.values(), saved, [depth - 1] * len(parts)))
-    return False
+def check_names(found: Checkpoint, namespace: dict[str, object], names: Collection[str]) -> None:
+    graph, saved = found.saved_state.graph, choices(found, namespace)
+    if unknown := sorted({*names} - saved.keys()):
+        known = [name for name in saved if graph.node(saved[name]).get("kind") not in (*_NOT_STATE, "input")]
+        known.sort(key=lambda name: not _is_model_or_optimizer(graph.node(saved[name])))
+        raise BadInput(f"The checkpoint has no {_text.names(unknown)}. It has {_text.names(known, 20)}.")
 
 
 def load_into(
-    found: Checkpoint, namespace: dict[str, object], *, strict: bool, skipped: Collection[str] = ()
+    found: Checkpoint,
+    namespace: dict[str, object],
+    *,
+    strict: bool,
+    only: Collection[str] = (),
+    skipped: Collection[str] = (),
 ) -> tuple[list[str], list[str]]:
     """Outside any run. Return the names that were loaded, and what differs."""
     registry, report = ObjectRegistry(namespace), ResumeReport()
-    names = {name for frame in found.saved_state.record.frames for name in frame.variables}
+    chosen = {name: saved for name, saved in choices(found, namespace).items() if name in only}
+    names = {name.partition(".")[0] for name in chosen or _variables(found.saved_state, namespace)}
     tracked = registry.track({name: namespace[name] for name in names & namespace.keys()})
     with well_formed(found.path):
-        loaded = load_variables(found.saved_state, registry, report, skipped=skipped, strict=strict)
+        loaded = load_variables(found.saved_state, registry, report, skipped=skipped, strict=strict, chosen=chosen)
     registry.forget(tracked.objects)
     return loaded, report.reasons
+
+
+def _variables(saved_state: SavedState, namespace: dict[str, object]) -> dict[str, Saved]:
+    """The cell's; and of its open functions, the models and optimizers."""
+    graph, (cell, *functions) = saved_state.graph, saved_state.record.frames
+    local = {
+        n: one for frame in functions for n, one in frame.variables.items() if _is_model_or_optimizer(graph.node(one))
+    }
+    # As in `net, history = run()`: what the function has since returned is the object to load into.
+    statement = cell.outline[cell.entries[-1].site][1] if functions and cell.entries else ""
+    targets = [
+        name for name in re.findall(r"\w+", statement.partition(" = ")[0]) if " = " in statement and name in namespace
+    ]
+    returned = {}
+    for target in targets:
+        made = {
+            name: one
+            for name, one in local.items()
+            if graph.node(one).get("cls") == values.name_of(type(kinds.unwrapped(namespace[target])))
+            and maker(graph.node(one).get("origin", "1#"))
+        }
+        name = target if target in made else next(iter(made), "")
+        if name == target or len(set(map(repr, made.values()))) == 1:
+            returned[target] = made[name]
+    return {n: one for n, one in local.items() if one not in returned.values()} | cell.variables | returned
 
 
 def _is_model_or_optimizer(node: Node) -> bool:

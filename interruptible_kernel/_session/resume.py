@@ -28,6 +28,7 @@ from .._errors import BadInput, ResumeRefused, TrainingError
 from .._health import resources
 from .._metrics.repeated_steps import RepeatedSteps
 from .._replay import finished_run
+from .._replay.growth import Growth
 from .._replay.replay import Refusal, Replay
 from .._replay.setup_restore import DrawRestorer
 from .._replay.undo import Undo
@@ -98,6 +99,10 @@ class Resume:
         self._baseline, tuner.on_change = baseline, self._note_an_edit
         record = (self._found.loop_end or self._found.saved_state).record
         self._settings = SettingsResume(tuner, self._trace, baseline, record, self._report)
+        if self._found.is_finished:
+            self._growth = Growth(
+                self._found.saved_state, self._trace.registry.namespace, baseline.needed - baseline.bound
+            )
         self._undo.names |= baseline.names | baseline.globals | baseline.assigned_by_functions
         self._undo.keep_all(baseline.objects, changed_in_place([self._cell.tree]))
         try:
@@ -181,7 +186,7 @@ class Resume:
     def _release(self) -> None:
         """The checkpoint and the copies are large, and training goes on inside `entering`."""
         self._replay = None
-        for name in ("_found", "_undo", "_settings"):
+        for name in ("_found", "_undo", "_settings", "_growth"):
             vars(self).pop(name, None)
 
     def _advanced(self) -> list[str]:
@@ -275,6 +280,7 @@ class Resume:
         self._has_arrived = self._trace.unwinding = True
         self._settings.before_the_end()
         finished_run.restore_the_end(found.saved_state, self._cell, self._trace, report)
+        self._growth.put_back()
         if self._replay:
             self._replay.close()
         metrics.read_from(self._adopt())
@@ -282,6 +288,8 @@ class Resume:
         verdict.settle(self._control, self._ranks, report, found.saved_state.record)
         if self._ranks.is_rank_zero:
             self._control.tell(finished_run.describe_the_end(found, report.reasons), is_warning=bool(report.reasons))
+            if grown := [path for path in self._growth.paths if path not in self._growth.tables]:
+                self._control.tell(f"Kept what has since been added to {_text.names(grown)}.")
             if unused := self._settings.describe_the_end(report):
                 self._control.tell(unused, is_warning=True)
         self.has_only_restored = True

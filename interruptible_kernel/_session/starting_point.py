@@ -91,6 +91,13 @@ class _Choice:
         spare = [Found(one, entry) for one in own[:-1] if _is_repeated(one, own[-1]) for entry in one.checkpoints]
         checkpoint, attempt = search.newest_sound(spare * (not own[-1].about.branch) + line, self._warn)
         self._name_one_that_got_further(own[-1], checkpoint.step)
+        then, now = attempt.about.facts.follows, self._options.facts.follows
+        if then and now and then != now:
+            self._warn(
+                f"{attempt} began from the weights of {then}. The model now holds those of {now}, and this resume "
+                "replaces them. To build on the new ones, run the cell that made them again, and then this one without "
+                "`--resume`."
+            )
         return StartingPoint(checkpoint, attempt if attempt is own[-1] else None)
 
     def _name_one_that_got_further(self, chosen: Attempt, step: int) -> None:

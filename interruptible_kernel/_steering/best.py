@@ -103,11 +103,12 @@ class BestKeeper:
         """A figure from before the resume, whose weights are gone."""
         self._repeated = value if self.wants(name) else self._repeated
 
-    def epoch_done(self) -> None:
+    def epoch_done(self, *, is_overdue: bool = False) -> None:
+        """`is_overdue` if epochs have gone by, and nothing in their loop assigns the figure."""
         if self._count:
             self._compare_the_mean()
         seen = [curve.name for curve in self._history.curves()] if self._is_given and not self._has_been_seen else []
-        if any(map(is_validation, seen)):
+        if any(map(is_validation, seen)) or (seen and is_overdue):
             self.tell_if_unseen()
 
     def take_if_overwritten(self) -> dict[str, float]:
@@ -154,7 +155,9 @@ class BestKeeper:
             if self.goal.metric not in names:
                 choices = f" It has {_text.names(names, 12)}." if names else ""
                 self._tell(
-                    f"`--best`: the run has had no figure called `{self.goal.metric}` so far.{choices}", "unseen"
+                    f"`--best`: the run has had no figure called `{self.goal.metric}` so far.{choices} If it is in a "
+                    "dict, or is a function's own, record it with `ik.log`.",
+                    "unseen",
                 )
 
     def _begin(self) -> None:

@@ -20,7 +20,8 @@ from .._state.objects.kinds import Kind
 def check_metric(metric: str, tree: ast.Module, namespace: dict[str, object]) -> None:
     """Refuse a figure that the code nowhere names, if all the code that trains can be seen."""
     words = {word for node in ast.walk(tree) for _, word in ast.iter_fields(node) if isinstance(word, str)}
-    if metric.rpartition(".")[2] in words | {"loss"}:
+    functions = {name for name, value in dict(namespace).items() if type(value) is types.FunctionType}
+    if metric.rpartition(".")[2] in words - functions | {"loss"}:
         return
     roots = {name: namespace[name] for name in names_read([tree]) & namespace.keys()}
     for value, _, _, _ in ObjectRegistry(namespace).reachable(roots):
@@ -38,9 +39,10 @@ def check_metric(metric: str, tree: ast.Module, namespace: dict[str, object]) ->
                     *code.co_cellvars,
                     *(c for c in constants if type(c) is str),
                 }
+    words -= functions
     is_put_together = any(word in metric and word.strip("_/ .") != word and word.strip("_/ .") for word in words)
     if "backward" in words and metric.rpartition(".")[2] not in words and not is_put_together:
         figures = sorted(word for word in words if word.isidentifier() and word.islower() and looks_like_a_metric(word))
         close = difflib.get_close_matches(metric, figures, 12, 0)
-        choices = f"It has {_text.names(close, 12)}" if close else f"Record it with `ik.log({metric}=...)`"
+        choices = f"It has {_text.names(close, 12)}. " * bool(close) + "`ik.log(NAME=value)` records any other number"
         raise BadInput(f"`--best`: this cell has no figure called `{_text.clip(metric)}`. {choices}.")

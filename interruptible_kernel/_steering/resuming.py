@@ -63,7 +63,11 @@ class SettingsResume:
         unused, explained = self._unused(found)
         for one in unused:
             self._tuner.unanswered.setdefault((one.optimizer, one.key), []).append(one.mark)
-        report.overrides += [f"{one.text}. {one.advice}" for one in unused if (one.optimizer, one.key) not in setting]
+        report.overrides += [
+            f"{one.text}. {self._caveat(one, found)}{one.advice}"
+            for one in unused
+            if (one.optimizer, one.key) not in setting
+        ]
         for difference in self._changed:
             if difference.path not in explained:
                 self._settle(difference)
@@ -103,6 +107,15 @@ class SettingsResume:
             text += f"`--set {','.join(map(str, self._new))}` was not used, since the run has no steps left.\n"
         flag = "--from" if self._trace.control.options.source else "--resume"
         return text and f"{text}The result is that of the earlier run. To train afresh, drop `{flag}`."
+
+    def _caveat(self, edit: Unused, found: list[Reached]) -> str:
+        """A hand-written schedule may work the setting out from the edited variable."""
+        read = self._baseline.names | self._baseline.globals
+        is_read = any(variable_of(one.path) in read for one in (*self._changed, *self._report.differences))
+        owners = (one for one in found if one.name == edit.optimizer)
+        if is_read and any(plans.writer_of(one, edit.key, self._tuner.record_of(one)) for one in owners):
+            return "Your code also assigns it; if that works it out from your new value, there is nothing to do. "
+        return ""
 
     def _settle(self, difference: Difference) -> None:
         """An edit to the set-up is in use, unless all that was made from it has outlived the last run."""

@@ -14,6 +14,7 @@ from .._metrics.collector import MetricCollector
 from .._metrics.history import MetricHistory
 from .._source.sites import Site
 from .._tracing.baseline import Baseline
+from .._tracing.fit_frame import FitFrame
 from .._tracing.frames import Frame, Loop
 from .._tracing.protocols import StatementWatcher
 from .._tracing.trace import Trace
@@ -45,7 +46,7 @@ class Steering:
         self._trace, self._baseline, self._saver, self._cells = trace, baseline, saver, cells
         self._control, self._options, self._history, self._ranks = trace.control, trace.control.options, history, ranks
         self._evaluations: Evaluations | None = None
-        self._epoch_ended_at = -1
+        self._epoch_ended_at, self._logs = -1, False
         # Only the first rank knows of a better figure, so all meet wherever there may be one.
         self._meets_for_the_best = ranks.size > 1 and self._options.best is not None
         self._meets_each_step: dict[Site, bool] = {}
@@ -74,7 +75,9 @@ class Steering:
     def epoch_done(self, loop: Loop) -> None:
         """Also called for the loops round the epochs, and for passes that have not trained."""
         has_trained, self._epoch_ended_at = self._control.step not in (0, self._epoch_ended_at), self._control.step
-        self.best.epoch_done()
+        goal = self.best.goal
+        is_unbound = goal and not isinstance(self._trace.frame, FitFrame) and goal.metric not in loop.site.all_binds
+        self.best.epoch_done(is_overdue=bool(is_unbound) and has_trained and loop.passes > 1 and not self._logs)
         if has_trained and (epochs := self._options.every.epochs) and not loop.passes % epochs:
             self.is_epoch_due = True
         if self.is_epoch_due or self._meets_for_the_best:
@@ -95,6 +98,7 @@ class Steering:
         return have_met
 
     def logged(self) -> None:
+        self._logs = True
         if self._evaluations:
             self._evaluations.logged()
 

@@ -28,6 +28,7 @@ class CellFacts(Struct, frozen=True):
     trains: tuple[str, ...] = ()  # the models, optimizers, data and functions that its training names
     set_up: dict[str, str] = field(default_factory=dict)  # for those, a digest of the cell that made each
     resumes: bool = False  # its line has `--resume`
+    follows: str = ""  # the result of another cell, which its model held as it began
     inode: int = 0  # of the notebook's file
 
 

@@ -46,10 +46,53 @@ def test_a_sweep_is_listed_compared_and_shown_after_a_restart(kernel):
 def test_load_leaves_what_has_grown_and_takes_only_what_is_asked_for(kernel):
     sweep(kernel, 0.01, 0.02)
     last = kernel.value("digest(model), digest(opt)")
-    assert "Left `results` alone" in kernel.must("%train load attempt-1 --exclude opt")
+    assert "Kept what has since been added to `results`" in kernel.must("%train load attempt-1 --exclude opt")
     assert kernel.value(f"len(results), digest(model) != {last[0]!r}, digest(opt)") == (2, True, last[1])
     kernel.must("%train load train attempt-1 --only results")
     assert kernel.value("list(results)") == [0.01]
+
+
+OWNED = """
+def fit(net, optimizer, history):
+    for epoch in range(3):
+        for x, y in loader:
+            learn(net, optimizer, x, y)
+        val_loss = abs(epoch - 1)
+        history.append(digest(net))
+class Trainer:
+    def __init__(self):
+        self.net, self.history = mlp(), []
+        self.opt = torch.optim.Adam(self.net.parameters())
+def run():
+    model, history = mlp(), []
+    fit(model, torch.optim.Adam(model.parameters()), history)
+    return model, history
+trainer = Trainer()
+"""
+
+
+@pytest.mark.parametrize(
+    ("cell", "owner", "history"),
+    [
+        ("fit(trainer.net, trainer.opt, trainer.history)", "trainer.net", "trainer.history"),
+        ("best, seen = run()", "best", "seen"),
+    ],
+)
+@pytest.mark.parametrize("is_alone", [False, True], ids=["all", "only"])
+def test_the_best_reaches_a_model_that_an_object_owns_or_a_function_returns(cell, owner, history, is_alone, kernel):
+    kernel.must(OWNED)
+    kernel.must(f"%%train --best val_loss\n{cell}")
+    seen, unrelated = kernel.value(f"{history}, digest(model)")
+    assert "differs" not in kernel.must("%train load best" + f" --only {owner}" * is_alone)
+    assert kernel.value(f"digest({owner}), {history}, digest(model)") == (seen[1], seen, unrelated)
+
+
+def test_restoring_a_finished_run_keeps_results_that_were_added_since(kernel):
+    cell = f"%%train --resume\n{loop(1)}names.append('ours')\nby_rate[0.1] = 1"
+    for code in ("names, by_rate = [], {}", cell, "names.append('baseline'); by_rate[0.2] = 2"):
+        kernel.must(code)
+    assert "Kept what has since been added to `by_rate` and `names`" in kernel.must(cell)
+    assert kernel.value("names, by_rate") == (["ours", "baseline"], {0.1: 1, 0.2: 2})
 
 
 def test_clean_spares_what_was_loaded_and_the_last_sound_checkpoint(kernel):

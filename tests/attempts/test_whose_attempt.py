@@ -72,6 +72,15 @@ def test_two_plain_cells_are_each_resumed_after_a_stop_in_the_second_and_an_edit
     assert run_all(kernel, edited, "%%train --resume", ids=ids) == (weights, ticks - 17)
 
 
+def test_a_phase_says_so_if_the_one_before_it_has_another_result_now(kernel):
+    second = f"%%train fine --resume\n{loop(1)}"
+    for epochs, is_told in ((1, False), (1, False), (2, True)):
+        restart(kernel)
+        kernel.must(f"%%train --resume\n{loop(epochs)}")
+        said = kernel.must(second)
+        assert ("began from" in said, "The model now holds those of step 12 of `train`" in said) == (is_told, is_told)
+
+
 def test_in_doubt_it_lists_the_candidates_and_changes_nothing(kernel):
     restart(kernel)
     kernel.must(f"{MORE}\nopen('stop', 'w').close()")

@@ -82,6 +82,21 @@ def test_the_validation_that_follows_a_finish_counts(tmp_path):
     assert (best.step, best.value, weights_in(lab, best.path)) == (14, 1.0, lab["seen"][2])
 
 
+def test_in_a_loop_over_phases_only_the_validation_counts(tmp_path):
+    cell = """
+for epoch in range(4):
+    for phase in ["train", "val"]:
+        for x, y in loader:
+            loss = F.cross_entropy(model(x), y)
+            if phase == "train":
+                loss.backward()
+                opt.step()
+        epoch_loss = -epoch if phase == "train" else abs(epoch - 1)
+"""
+    session = Lab(tmp_path, SETUP).train(cell, best=Goal("epoch_loss", goes_down=True))
+    assert (str(session.control.best), "train_epoch_loss" in session.metrics()) == ("epoch_loss 0 at step 12", True)
+
+
 def test_by_default_it_is_the_first_validation_figure_unless_that_costs_too_much(tmp_path, monkeypatch):
     cell = LOOPS["after the epoch"] + "    test_acc = epoch\n"
     monkeypatch.setattr(best_module, "_MOST_COST", 1e9)

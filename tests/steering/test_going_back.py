@@ -109,3 +109,19 @@ def test_a_rewind_over_an_earlier_set_raises_no_alarm_and_a_refused_one_leaves_t
     assert kernel.value("digest(model), str(ik.get().state), len(ik.attempts())") == (weights, "finished", 1)
     said = kernel.must("%train rewind 6")
     assert ("the 6 steps repeated" in said, kernel.value("ik.get().verdict")) == (True, "exact")
+
+
+def test_each_rewind_to_a_step_starts_from_how_that_was_first(kernel):
+    kernel.must(f"%%train --every 1epoch\n{loop(2)}")
+    first = kernel.value("digest((model, opt))")
+    kernel.must("%train rewind 6 --set lr=0.1")
+    kernel.must("%train rewind 6")
+    assert kernel.value("digest((model, opt))") == first
+
+
+@pytest.mark.parametrize("where", ["", "--isolate"], ids=["thread", "child"])
+def test_finish_runs_the_rest_of_a_stopped_cell(where, kernel):
+    kernel.fails(f"%%train {where} --for 0.3s\n{loop()}print('the rest')")
+    step = kernel.value("ik.get().step")
+    assert "the rest" in kernel.must("%train finish")
+    assert kernel.value("ik.get().step") - step in (0, 1)

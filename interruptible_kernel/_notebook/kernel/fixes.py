@@ -68,7 +68,9 @@ class Fixes:
 
 
 def _users_modules() -> dict[str, ModuleType]:
-    modules = ((name, one) for name, one in sys.modules.copy().items() if type(one) is ModuleType and one.__spec__)
+    modules = (
+        (name, one) for name, one in sys.modules.copy().items() if type(one) is ModuleType and vars(one).get("__spec__")
+    )
     return {name: module for name, module in modules if name != "__main__" and is_user_module(name)}
 
 

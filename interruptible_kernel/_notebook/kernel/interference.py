@@ -80,6 +80,11 @@ class InterferenceWatch:
                     "them: its result "
                     "may now differ from an undisturbed run's. To work safely, `%train pause` first."
                 )
+        elif control.state is State.paused and self._source.lstrip().startswith("%train load"):
+            _warn(
+                f"The paused run {name} keeps its place in the loop. To train on from that checkpoint, use `%train "
+                "rewind`."
+            )
         elif control.state is State.paused and changed:
             effects = _text.bullets(runner.explain_rebinding(sorted(changed)))
             _warn(f"This cell rebound {_text.names(sorted(changed))}, which the paused run {name} uses:{effects}")

@@ -11,7 +11,7 @@ from ..._attempts.notebooks import Filing
 from ..._control import runs
 from ..._control.goal import goal_of
 from ..._control.options import Options
-from ..._errors import CheckpointError, ResumeRefused
+from ..._errors import BadInput, CheckpointError, ResumeRefused
 from ..._store.attempts import Attempt, RunFolder
 
 
@@ -84,31 +84,42 @@ def load(
 ) -> tuple[Path, str]:
     """Return the checkpoint, and what to tell the user."""
     from ..._checkpoint import search
+    from ..._checkpoint.reading import well_formed
     from ..._frameworks.adapters import describe_objects
     from ..._replay import loading
+    from ..._replay.growth import Growth
+    from ..._state.walk import variable_of
 
     if not path.exists():
         raise CheckpointError(f"There is no {_text.clip(_text.path(path), 300)}. {search.WHERE_TO_LOOK}")
     describe_objects()
     found = search.at_path(path, print)
-    skipped, grown = loading.to_leave_alone(found, namespace, only, excluded)
+    loading.check_names(found, namespace, [*only, *excluded])
+    if inner := [name for name in excluded if "." in name]:
+        raise BadInput(f"`--exclude` takes whole variables, and not {_text.names(inner)}. Name the rest with `--only`.")
+    with well_formed(found.path):
+        growth = Growth(found.saved_state, namespace, () if only else namespace.keys() - {*excluded})
     try:
-        names, reasons = loading.load_into(found, namespace, strict=True, skipped=skipped | grown)
+        names, reasons = loading.load_into(
+            found, namespace, strict=True, only=only, skipped={*excluded, *growth.tables}
+        )
     except ResumeRefused as error:
         code = f"import interruptible_kernel as ik; saved = ik.load({_text.path(found.path)!r})"
         raise ResumeRefused(
-            f"{str(error).replace('resumes without', 'loads without')}\nNothing was changed. `--only model` loads one "
+            f"{str(error).replace('resumes without', 'loads without')}\nNothing was changed. `--only NAME` loads one "
             f"variable, and `{code}` gives the saved tensors as they are."
         ) from None
+    growth.put_back()
     names.sort(key=lambda name: name not in found.contents["objects"])
     half = " and half a step more" * found.saved_state.record.half_step
     text = f"Loaded step {found.step:,}{half} from {_text.path(found.path)} into {_text.names(names) or 'nothing'}."
-    if grown:
+    if growth.paths:
+        whole = ",".join(dict.fromkeys(map(variable_of, growth.paths)))
         text += (
-            f"\nLeft {_text.names(sorted(grown))} alone, since the checkpoint has less in "
-            f"{'them' if len(grown) > 1 else 'it'}. "
-            f"`--only {','.join(sorted(grown))}` loads {'them' if len(grown) > 1 else 'it'} all the same."
+            f"\nKept what has since been added to {_text.names(growth.paths)}. `--only {whole}` would cut that back."
         )
+    named = tuple(f"`{path}` " for path in growth.paths)
+    reasons = [why.partition(". For an exact resume")[0] for why in reasons if not why.startswith(named)]
     return found.path, text + (f"\nWhat differs:{_text.bullets(reasons)}" if reasons else "")
 
 

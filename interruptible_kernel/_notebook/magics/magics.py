@@ -198,10 +198,15 @@ class TrainMagics(Defaults):
             self._notebook.request(run, (lambda: self._notebook.force(run)) if "--force" in given.flags else run.stop)
 
     def _finish(self, given: Arguments) -> object:
-        if (run := self._live_run(given, "finish")) is None:
+        run = self._run(given)
+        is_stopped = run.state is State.stopped and run.checkpoint is not None
+        if not (is_stopped or self._live_run(given, "finish")):
             return None
         with self._notebook.taking_interrupts():
-            self._notebook.finish(run)
+            if is_stopped:
+                self._notebook.resume_to_finish(run)
+            else:
+                self._notebook.finish(run)
             return self._notebook.wait(run, is_by_verb=True)
 
     def _set(self, line: str) -> None:
@@ -209,7 +214,10 @@ class TrainMagics(Defaults):
         changes = parse_changes(settings)
         run = self._run(Arguments([name] * bool(name), {}))
         if not run.state._is_live:
-            line = f"{resume_line(run._control.options)} --set {','.join(map(str, changes))}"
+            line = (
+                f"{resume_line(run._control.options) if run.state is not State.finished else '%train rewind STEP'} "
+                f"--set {','.join(map(str, changes))}"
+            )
             raise BadInput(f"`{run._control.options.name}` has {run.state}. To go on with that setting: `{line}`.")
         print(run._set(changes))
 

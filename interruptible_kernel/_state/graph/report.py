@@ -230,10 +230,13 @@ class ResumeReport:
         self.overrides.append(f"`{path}` is {_shown(saved)} from the checkpoint, not your {_shown(yours)}")
 
     def override(self, name: str, yours: object, saved: object) -> None:
-        self.overrides.append(
-            f"`{name}` is {_shown(saved)} from the checkpoint, not your {_shown(yours)}. "
-            f"To keep yours: pause, run `{name} = {_shown(yours)}`, then `%train resume`"
-        )
+        advice = f"To keep yours: pause, run `{name} = {_shown(yours)}`, then `%train resume`"
+        if name.endswith(".T_max"):  # each rate comes from the one before, which may be 0
+            advice = (
+                f"To use yours, start afresh: a cosine cannot be stretched part-way, and past {_shown(saved)} it "
+                "rises again"
+            )
+        self.overrides.append(f"`{name}` is {_shown(saved)} from the checkpoint, not your {_shown(yours)}. {advice}")
 
     def withdraw(self, overrides: Collection[GroupOverride]) -> None:
         """They are named in another way."""
