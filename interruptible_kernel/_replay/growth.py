@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import re
 from collections.abc import Iterable, Mapping
 
 from .._checkpoint.reading import SavedState
@@ -11,6 +12,7 @@ from .._state.objects import kinds, members
 from .._state.objects.kinds import SCALARS, Kind
 
 _DEPTH = 4
+_SHORTENS = re.compile(r"(\w+)(?:\.(?:pop\w*|remove|discard|clear|difference_update)\(| -= )|del (\w+)\[")
 _GROWING = (list, set, collections.deque)
 
 
@@ -23,7 +25,9 @@ class Growth:
         self._lists: list[tuple[object, list[object]]] = []
         self._dicts: list[tuple[object, dict[object, object]]] = []
         decoder, saved = Decoder(saved_state.graph), saved_state.record.frames[0].variables
-        for name in sorted({*names} & saved.keys() & namespace.keys()):
+        code = "\n".join(text for frame in saved_state.record.frames for _, text in frame.outline)
+        shortened = {name for found in _SHORTENS.findall(code) for name in found}
+        for name in sorted({*names} & saved.keys() & namespace.keys() - shortened):
             live = namespace[name]
             if kinds.kind_of(live) in (Kind.TABLE, Kind.ARRAY):
                 before = decoder.decode(saved[name])

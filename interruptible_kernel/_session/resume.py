@@ -100,9 +100,10 @@ class Resume:
         record = (self._found.loop_end or self._found.saved_state).record
         self._settings = SettingsResume(tuner, self._trace, baseline, record, self._report)
         if self._found.is_finished:
-            self._growth = Growth(
-                self._found.saved_state, self._trace.registry.namespace, baseline.needed - baseline.bound
-            )
+            # Only what has outlived the run. A list that the set-up has just made may be one that the run shortens.
+            namespace = self._trace.registry.namespace
+            names = [name for name in baseline.needed - baseline.bound if id(namespace.get(name)) in baseline.inherited]
+            self._growth = Growth(self._found.saved_state, namespace, names)
         self._undo.names |= baseline.names | baseline.globals | baseline.assigned_by_functions
         self._undo.keep_all(baseline.objects, changed_in_place([self._cell.tree]))
         try:

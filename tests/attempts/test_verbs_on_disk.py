@@ -87,6 +87,12 @@ def test_the_best_reaches_a_model_that_an_object_owns_or_a_function_returns(cell
     assert kernel.value(f"digest({owner}), {history}, digest(model)") == (seen[1], seen, unrelated)
 
 
+def test_load_brings_back_a_list_that_the_run_has_shortened(kernel):
+    for code in ("pool = list(range(9))", f"%%train\n{loop(1, 'pool.pop()')}", "pool = list(range(9))", "%train load"):
+        kernel.must(code)
+    assert kernel.value("pool") == [0, 1, 2]
+
+
 def test_restoring_a_finished_run_keeps_results_that_were_added_since(kernel):
     cell = f"%%train --resume\n{loop(1)}names.append('ours')\nby_rate[0.1] = 1"
     for code in ("names, by_rate = [], {}", cell, "names.append('baseline'); by_rate[0.2] = 2"):

@@ -221,3 +221,8 @@ def test_only_the_interface_is_public():
         "log",
         "unload_ipython_extension",
     ]
+
+
+def test_it_trains_after_a_reset(kernel):
+    kernel.must("%reset -f")
+    assert "Finished 3 steps" in kernel.must("%%train\nfor step in range(3): pass")

@@ -87,13 +87,16 @@ class TrainMagics(Defaults):
         --retries N     with either: after a crash, resume up to N times
         """
         given = arguments.parse(arguments.split(line), "%%train", CELL_FLAGS)
+        place = self._places.named(given)
+        # All but `--best`, whose name is first looked for in the cell.
+        options_of(Arguments(given.words, given.flags | {"--best": "off"}), self, place)
         with self._notebook.taking_interrupts():
             prepared = prepare(self._shell, line, cell)
             if (best := given.flags.get("--best", "off")).lower() != "off":
                 from ..._steering.metric_names import check_metric  # which imports torch
 
                 check_metric(goal.metric if (goal := goal_of(best)) else best, prepared.tree, self._notebook.namespace)
-            run = self._notebook.start(prepared, options_of(given, self, self._places.named(given)))
+            run = self._notebook.start(prepared, options_of(given, self, place))
             return self._wait_unless("--background" in given.flags or self.background, run)
 
     @line_magic("train")  # type: ignore[arg-type]
