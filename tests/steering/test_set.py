@@ -195,7 +195,8 @@ def test_a_later_optimizer_is_named_and_a_later_scheduler_is_not(tmp_path):
 
 
 def test_an_error_inside_a_held_step_does_not_scale_the_rate_twice(tmp_path, monkeypatch):
-    setup = "opt.register_step_pre_hook(lambda *_: 1 / (os.environ.get('FAILS') != str(len(used))) and None)"
+    # By the loop's count: once any plain SGD has been made, torch calls the hook a second time, for the base class.
+    setup = "opt.register_step_pre_hook(lambda *_: 1 / (os.environ.get('FAILS') != str(it)) and None)"
     cell = CELL.format("pass", "opt.param_groups[0]['lr'] *= 0.9")
     expected = rates(trained(tmp_path / "whole", setup, cell, {4: "lr=0.01"}))
     monkeypatch.setenv("FAILS", "7")
