@@ -131,8 +131,8 @@ def test_the_rest_of_the_fit_is_rescaled_and_resumes_exactly(name, tmp_path):
     lab.run(cell)
     plain = rates(lab)
     lab, first, settings = asking(lab_for(name, tmp_path / "whole"), "lr=0.02"), {}, {}
-    lab.plan[2] = lambda: first.update(runs.current.session._checkpointer.tuner.settings())
-    lab.plan[5] = lambda: settings.update(runs.current.session._checkpointer.tuner.settings())
+    lab.plan[2] = lambda: first.update(runs.current.session._checkpointer.steering.tuner.settings())
+    lab.plan[5] = lambda: settings.update(runs.current.session._checkpointer.steering.tuner.settings())
     assert lab.train(cell).control.warnings == []
     assert rates(lab) == pytest.approx(plain[:3] + [rate * 0.02 / plain[present] for rate in plain[3:]], rel=1e-3)
     assert (first["lr"], settings["lr"], settings.keys() - {"scheduler"}) == (0.1, 0.02, {"optimizer", "lr"})
