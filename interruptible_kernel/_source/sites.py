@@ -229,6 +229,14 @@ class Scope:
         return frozenset().union(*(site.all_binds for site in loops))
 
     @cached_property
+    def comprehension_variables(self) -> frozenset[str]:
+        """The names that only its comprehensions assign."""
+        nodes = list(walk_scope(self.body))
+        inner = names_bound(node.target for node in nodes if isinstance(node, ast.comprehension))
+        captured = [node.name for node in nodes if isinstance(node, ast.ExceptHandler | ast.MatchAs | ast.MatchStar)]
+        return frozenset(inner).difference(names_bound(self.body), captured)
+
+    @cached_property
     def drawn_openly(self) -> frozenset[str]:
         """The names whose draws are counted."""
         nodes = list(walk_scope(self.body))
@@ -367,5 +375,7 @@ def names_bound(nodes: Iterable[ast.AST]) -> Iterator[str]:
             yield node.asname or node.name.split(".")[0]
         elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
             yield from filter(None, [dotted(node)])
-        elif not isinstance(node, Comprehension | ast.Lambda):
+        elif isinstance(node, Comprehension):
+            yield from (part.target.id for part in walk_scope([node]) if isinstance(part, ast.NamedExpr))
+        elif not isinstance(node, ast.Lambda):
             yield from names_bound(ast.iter_child_nodes(node))

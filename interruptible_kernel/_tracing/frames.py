@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import enum
+import inspect
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ from .._state.value_snapshot import ValueSnapshot
 
 UNBOUND: object = object()
 _LOCALS_ARE_A_COPY = sys.version_info < (3, 13)
+# A comprehension then runs in the frame round it, where its variables hide those of the same names while it lasts.
+COMPREHENSIONS_ARE_INLINED = sys.version_info >= (3, 12)
 
 
 class Role(enum.StrEnum):
@@ -108,6 +111,8 @@ class Loop:
     restored: list[Any] = field(default_factory=list)  # a comprehension's items from before a resume
     kept: list[Any] = field(default_factory=list)
     has_lost_items: bool = False  # made before any model ran, when it still looked like preparing data
+    hidden: dict[str, object] = field(default_factory=dict)  # the function's variables that this comprehension hides
+    assigned: dict[str, object] = field(default_factory=dict)  # new values for those, to be set when it has ended
     is_cut: bool = False  # by Finish: it ends at its next boundary
     is_over_phases: bool = False  # such as "train" and "val"
     span: range | None = None  # what it goes over, if that is a range; and the tqdm bar round that
@@ -154,10 +159,14 @@ class Frame:
     def variables(self) -> dict[str, Any]:
         assert self.python is not None
         if self.caller is None:
-            return self.python.f_locals
+            return self.python.f_globals
         users = self._locals.copy()
         variables = dict(live := self.python.f_locals)
         self._give_back(live, users)
+        for loop in reversed(self.loops):
+            if loop.hidden:
+                merged = variables | loop.hidden | loop.assigned
+                variables = {name: value for name, value in merged.items() if value is not UNBOUND}
         return variables
 
     def lookup(self, names: Iterable[str]) -> dict[str, object]:
@@ -171,11 +180,15 @@ class Frame:
 
     def assign(self, values: Mapping[str, Any]) -> None:
         assert self.python is not None
+        if self.caller is None:
+            self.python.f_globals.update(values)
+            return
         users = self._locals.copy()
         live = self.python.f_locals
         for name, value in values.items():
-            (live if self.owns(name) else self.python.f_globals)[name] = value
-        if self.caller and _LOCALS_ARE_A_COPY:
+            own = next((loop.assigned for loop in self.loops if name in loop.hidden), live)
+            (own if self.owns(name) else self.python.f_globals)[name] = value
+        if _LOCALS_ARE_A_COPY:
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self.python), ctypes.c_int(0))
             self._give_back(live, users)
 
@@ -199,7 +212,12 @@ class Frame:
 
     def owns(self, name: str) -> bool:
         assert self.python is not None
+        if self.caller is None:
+            return False
         code = self.python.f_code
+        if COMPREHENSIONS_ARE_INLINED and name in self.scope.comprehension_variables:
+            arguments = inspect.getargs(code)
+            return name in (*arguments.args, arguments.varargs, arguments.varkw, *code.co_freevars)
         return name in code.co_varnames or name in code.co_cellvars or name in code.co_freevars
 
     def visible(self) -> Mapping[str, object]:

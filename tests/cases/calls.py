@@ -115,6 +115,31 @@ second = {epoch: epoch_loss() for epoch in range(3)}
 # %%
 model, opt, first, second
 
+# %% variables_in_and_round_comprehensions
+model = mlp()
+loader = DataLoader(train_set, 32, shuffle=True)
+opt = torch.optim.Adam(model.parameters())
+seen = []
+
+
+def fit():
+    total = 0.0
+    for epoch in range(2):
+        x = random.random()
+        seen.append(len(seen))
+        losses = [(total := total + learn(model, opt, x, y)) for x, y in loader]
+        seen.append((x, sum(seen for seen in losses), [2 * seen for seen in losses]))
+    return total
+
+
+# %%
+total, y = 0.0, random.random()
+first = [(total := total + learn(model, opt, x, y)) for x, y in loader]
+second = fit()
+# %%
+model, opt, first, second, total, y, seen
+
+
 # %% training_in_conditions_and_handlers
 model = mlp()
 loader = DataLoader(train_set, 32, shuffle=True)

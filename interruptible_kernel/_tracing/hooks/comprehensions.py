@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import itertools
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..._source.sites import Site
-from ..frames import Loop, Role
+from ..._source.sites import Site, names_bound
+from ..frames import COMPREHENSIONS_ARE_INLINED, UNBOUND, Frame, Loop, Role
 from ..trace import Trace
 from .loops import LoopHooks
 
@@ -32,6 +33,8 @@ class ComprehensionHooks:
         loop = self._loops.open(site, source)
         if not (site.parent and site.parent.comprehension is site.comprehension):
             self._finished[site] = loop
+            if COMPREHENSIONS_ARE_INLINED and frame.caller and loop.role is not Role.INNER:
+                loop.hidden = _about_to_be_hidden(site, frame)
         return self._items(site)
 
     def _items(self, site: Site) -> Iterator[object]:
@@ -57,6 +60,8 @@ class ComprehensionHooks:
         if type(made) is types.GeneratorType:
             return self._chained(site, made) if loop else made
         self._finished.pop(site, None)
+        if loop and loop.assigned:
+            self._trace.frame.assign(loop.assigned)
         if not loop or not loop.restored:
             return made
         if isinstance(made, dict):
@@ -71,3 +76,11 @@ class ComprehensionHooks:
         if frame is self._trace.frame:
             self._loops.close(site)
         self._finished.pop(site, None)
+
+
+def _about_to_be_hidden(site: Site, frame: Frame) -> dict[str, object]:
+    node = site.comprehension
+    if node is None or isinstance(node, ast.GeneratorExp):  # which has a frame of its own
+        return {}
+    variables = frame.variables()
+    return {name: variables.get(name, UNBOUND) for name in names_bound(one.target for one in node.generators)}
