@@ -273,7 +273,7 @@ class Kernel:
         self.run("%train stop --force")
         self.folder = Path(folder)
         self.must("%unload_ext interruptible_kernel")
-        self.must("%reset -f\n__spec__ = None")  # without which multiprocessing cannot spawn
+        self.must("%reset -f")
         self.must(
             "from interruptible_kernel._control import runs as _r; _r._runs.clear(); "
             "get_ipython().config.pop('TrainMagics', None); del get_ipython().history_manager.input_hist_raw[1:]"

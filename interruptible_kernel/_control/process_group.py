@@ -4,8 +4,8 @@ Jupyter signals the kernel's whole process group, and the step that is being fin
 spend the run in another group. Jupyter also ends a kernel by its group, so a small shell leads the other one, and kills
 it when the kernel is gone.
 
-The system moves only a forked child. One that the set-up spawned, or that runs another program, still gets the
-interrupt.
+The system moves only a forked child. `_control/spawned_children.py` sees to those that multiprocessing starts in other
+ways. One that runs another program still gets the interrupt.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from collections.abc import Iterator
 import psutil
 
 from .. import _log
+from . import spawned_children
 
 _LEADER = ("/bin/sh", "-c", "trap '' INT; read line; kill -s KILL 0")  # its input ends when the kernel does
 _still_needed: list[subprocess.Popen[bytes]] = []  # leaders of programs that have outlived their runs
@@ -50,7 +51,8 @@ class ProtectedGroup:
         try:
             for child in self._moved:
                 _move(child, own, self.joining()["process_group"])
-            yield
+            with spawned_children.protected():
+                yield
         finally:
             if leader := self._leader:
                 for child in self._moved:

@@ -9,6 +9,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.prefilter import PrefilterChecker
 
 from .._attempts import overview
+from .._control import spawned_children
 from .magics.magics import TrainMagics
 from .notebook import Notebook
 
@@ -33,6 +34,7 @@ def _serve(shell: InteractiveShell, notebook: Notebook, undo: contextlib.ExitSta
     magics = TrainMagics(shell, notebook)
     _register(shell, magics, undo)
     magics.tell_of_crashes()
+    undo.enter_context(spawned_children.preparing())
     overview.run_finders.append(magics.run_folders)
     undo.callback(overview.run_finders.pop)
     undo.callback(notebook.stop_live_run)

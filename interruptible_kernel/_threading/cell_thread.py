@@ -12,7 +12,7 @@ from types import CodeType
 from .._control import threads
 from .._control.control import Control
 from .._control.process_group import ProtectedGroup
-from . import main_thread, subprocesses
+from . import fork_servers, main_thread, subprocesses
 from .event_loop import own_event_loop, run_to_the_end
 from .settings import ThreadSettings
 from .signal_handlers import SignalHandlers
@@ -51,6 +51,7 @@ class CellThread:
                 self._group.holding_the_children(),
                 SignalHandlers(self._control).allowed(),
                 subprocesses.interruptible(self._group),
+                fork_servers.by_signal_mask(),
             ):
                 yield
         finally:

@@ -144,10 +144,12 @@ def is_safe_from_sigint(process):
 @pytest.mark.parametrize("started", ["by the run", "before, persistent", "before, part-way"])
 def test_loader_workers_survive_interrupts(kernel, context, started):
     kernel.must(f"""
+%unload_ext interruptible_kernel
 loader = DataLoader(train_set, 4, num_workers=1, persistent_workers=True, multiprocessing_context={context!r})
 batches = iter(loader) if {started != "by the run"} else None
 first = batches and next(batches)
 if "persistent" in {started!r}: del batches
+%load_ext interruptible_kernel
 """)
     kernel.dawdle_until_resumed()
     source = "batches" if "part-way" in started else "loader"
@@ -159,6 +161,37 @@ if "persistent" in {started!r}: del batches
     assert "Paused" in cell.wait().text
     kernel.interrupt()
     assert "Finished" in kernel.must("%train resume")
+
+
+@pytest.mark.parametrize("flags", ["", "--isolate"])
+def test_workers_from_a_fork_server_that_the_set_up_started_survive_interrupts(kernel, flags):
+    kernel.must("""
+multiprocessing.set_start_method("forkserver", force=True)
+loader = DataLoader(train_set, 4, num_workers=1)
+first = next(iter(loader))
+""")
+    kernel.dawdle_until_resumed()
+    cell = kernel.start(f"%%train {flags}\n" + loop(2))
+    kernel.until_ticks(2)
+    kernel.interrupt()
+    assert "Paused" in cell.wait().text
+    assert "Finished 48 steps" in kernel.must("%train resume")
+
+
+@pytest.mark.parametrize("context", ["spawn", "forkserver"])
+def test_a_pool_that_was_not_forked_is_kept_from_interrupts_during_the_run_alone(kernel, context):
+    kernel.must(POOL.replace('"fork"', repr(context)))
+    cell = kernel.start("%%train\n" + loop(extra="assert ask(epoch) == 2 * epoch"))
+    kernel.until_ticks()
+    kernel.interrupt()
+    assert "Paused" in cell.wait().text
+    kernel.must("%train resume --background")
+    kernel.until_ticks()
+    assert "Stopped" in kernel.must("%train stop")
+    kernel.must("nap = pool.submit(exec, \"import time; open('asleep', 'w'); time.sleep(999)\", {})")
+    kernel.until((kernel.folder / "asleep").exists)
+    kernel.interrupt()
+    assert kernel.value("type(nap.exception()).__name__, pool.shutdown()") == ("KeyboardInterrupt", None)
 
 
 SERVER = """
