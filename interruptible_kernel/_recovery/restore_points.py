@@ -82,7 +82,7 @@ class RestorePoints:
         if step and frame and frame.site and step.is_inside and step.site in self._last_training:
             if self._is_training():
                 point = self._step_point
-            elif _top_statement(frame.site, step.site) is not self._top or not (point and point.holds()):
+            elif step.site.child_holding(frame.site) is not self._top or not (point and point.holds()):
                 is_unwatched = frame.site.parent is step.site and frame.loops[-1] is step
                 point = self._bare_point(frame, frame.site) if is_unwatched else None
         return point if point and point.holds() else None
@@ -242,7 +242,7 @@ class RestorePoints:
     def _after_the_update(self, frame: Frame, site: Site, step: Loop) -> None:
         if (part := self._parts.get(site)) is None:
             return
-        top, point, is_handling = _top_statement(site, step.site), self._point, sys.exception() is not None
+        top, point, is_handling = step.site.child_holding(site), self._point, sys.exception() is not None
         if not (point and point.random and top is self._top and point.holds()) or (
             not is_handling and (self._moves_on or point.has_new_weights(reads_them=False))
         ):
@@ -254,11 +254,6 @@ class RestorePoints:
         if site.is_conditional and site.unbinds and _lets_go_of_much(frame, site):
             self._step_point = None  # as in `best = deepcopy(model)`: no image may keep the old one
             self._release_images()
-
-
-def _top_statement(site: Site, loop: Site) -> Site:
-    """The statement of the loop's own body that holds the site."""
-    return site if site.parent is loop else next((one for one in site.ancestors() if one.parent is loop), site)
 
 
 def _names_of(site: Site, *, is_whole: bool = True) -> frozenset[str]:

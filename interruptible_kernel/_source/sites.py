@@ -61,6 +61,10 @@ class Site:
             yield site
             site = site.parent
 
+    def child_holding(self, inner: Site) -> Site:
+        """The statement of its own body that holds the inner site; that site itself if there is none."""
+        return next((site for site in (inner, *inner.ancestors()) if site.parent is self), inner)
+
     def arm_towards(self, inner: Site) -> str:
         return next((site.arm for site in (inner, *inner.ancestors()) if site.parent is self), "")
 

@@ -94,14 +94,14 @@ class Evaluations:
         for site in frame.scope.sites[step.site.index + 1 : max(first, 0)]:
             if (name := self._figure_of(site)) and self._best.is_an_evaluation(name, site):
                 is_in_an_inner_loop = next(one for one in site.ancestors() if one.is_loop) is not step.site
-                marked = _top_statement(site, step.site) if is_in_an_inner_loop else site
+                marked = step.site.child_holding(site) if is_in_an_inner_loop else site
                 self._early[marked], marked.is_watched = name, True
 
     def _watch_after(self, site: Site) -> None:
         step, frame = self._trace.step, self._trace.step_frame
         if not (step and frame) or self._next:
             return
-        after = _top_statement(site, step.site).last + 1
+        after = step.site.child_holding(site).last + 1
         if after <= self._trace.roles.training_span(step, frame)[0]:
             self._next = frame.scope.sites[after]
             self._was_watched, self._next.is_watched = self._next.is_watched, True
@@ -120,7 +120,3 @@ class Evaluations:
     def _figure_of(self, site: Site) -> str:
         """The first that it assigns."""
         return min(filter(self._best.wants, site.binds), key=lambda name: site.text.find(name), default="")
-
-
-def _top_statement(site: Site, loop: Site) -> Site:
-    return next((one for one in (site, *site.ancestors()) if one.parent is loop), site)

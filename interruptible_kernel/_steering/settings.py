@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator, Sequence
 
 import torch
 
 from .._attempts.notebooks import parsed
-from .._owner import is_user_class
 from .._source.sites import names_bound
 from .._state.object_registry import TrackedObject
 from .._state.objects import kinds
-from .._state.objects.kinds import Kind
 from .._state.objects.looking import is_a
 from .._state.settings import Setting, is_typed, settings_among
 from .._tracing.baseline import Baseline
 from .._tracing.fit_frame import FitFrame
 from .._tracing.journal import objects_of
 from .._tracing.trace import Trace
-
-_SECRET = re.compile(r"token$|key$|secret|passw", re.I)
-_MOST_IN_A_CONFIG = 200
+from .optimizers.set_up import MOST_SETTINGS, is_a_config, is_secret
 
 
 def of_the_run(trace: Trace, baseline: Baseline, history: Sequence[str]) -> dict[str, Setting]:
@@ -45,7 +40,7 @@ def of_the_run(trace: Trace, baseline: Baseline, history: Sequence[str]) -> dict
     return {
         name: value
         for name, value in found.items()
-        if is_typed(value) and not name.startswith("_") and not (isinstance(value, str) and _SECRET.search(name))
+        if is_typed(value) and not name.startswith("_") and not is_secret(name, value)
     }
 
 
@@ -55,13 +50,8 @@ def _of_an_object(tracked: TrackedObject) -> Iterator[tuple[str, Setting]]:
         yield "dropout", tracked.settings["p"]
     elif kinds.is_loader(value) and name.isidentifier() and tracked.settings.get("batch_size"):
         yield f"{name}.batch_size", tracked.settings["batch_size"]
-    elif name.isidentifier() and _is_a_config(value, tracked.kind) and len(tracked.settings) <= _MOST_IN_A_CONFIG:
+    elif name.isidentifier() and is_a_config(value, tracked.kind) and len(tracked.settings) <= MOST_SETTINGS:
         yield from ((f"{name}.{key}", one) for key, one in tracked.settings.items() if not key.startswith("_"))
-
-
-def _is_a_config(value: object, kind: Kind) -> bool:
-    is_plain = is_user_class(type(value)) or type(value).__name__.endswith("space")
-    return kind is Kind.MAPPING or (kind is Kind.INSTANCE and is_plain and not kinds.is_dataset(value))
 
 
 def _given_literals(history: Sequence[str]) -> set[str]:

@@ -15,8 +15,8 @@ OPTIMIZER = SETUP.replace("parameters()", "parameters(), LR")
 def sweep(kernel, *rates, line=""):
     kernel.must("results = {}")
     for rate in rates:
-        kernel.must(f"LR = {rate}\nNOTE = '<img src=x>'\nAPI_TOKEN = 'hidden'\ncurve = []{OPTIMIZER}")
-        kernel.must(f"%%train {line}\nAPI_TOKEN, NOTE\n{CELL}")
+        kernel.must(f"LR = {rate}\nNOTE = '<img src=x>'\nAPI_TOKEN = AUTH = 'hidden'\ncurve = []{OPTIMIZER}")
+        kernel.must(f"%%train {line}\nAPI_TOKEN, AUTH, NOTE\n{CELL}")
 
 
 def numbers(kernel):
@@ -41,6 +41,19 @@ def test_a_sweep_is_listed_compared_and_shown_after_a_restart(kernel):
     assert "hidden" not in "".join(path.read_text() for path in kernel.folder.rglob("attempt.json"))
     assert "attempt-2 did better, with 0:" in kernel.must("%train load best --only model")
     assert "%train rewind" in kernel.must("%train help")
+
+
+def test_the_defaults_for_the_best_the_budget_and_a_nan_can_be_set_and_overridden(kernel):
+    kernel.must("%config TrainMagics.best = 'val_loss'\n%config TrainMagics.disk_budget = '1kB'")
+    sweep(kernel, 0.01, line="--every 1epoch")
+    assert kernel.value("ik.load(ik.get().best)['step']") == 6
+    ticks = kernel.ticks
+    assert ": exact." in kernel.must(f"%%train --from best\nAPI_TOKEN, AUTH, NOTE\n{CELL}")
+    assert kernel.ticks - ticks == 6
+    assert "within its disk budget" in kernel.must(f"%%train --every 1epoch\n{loop(8)}")
+    kernel.must("%config TrainMagics.on_nan = 'pause'")
+    kernel.run("%%train other --best off\n" + loop(extra="loss = val_loss = math.nan"))
+    assert kernel.value("str(ik.get().state), ik.get().best") == ("paused", None)
 
 
 def test_load_leaves_what_has_grown_and_takes_only_what_is_asked_for(kernel):

@@ -19,7 +19,7 @@ from ..._state.settings import NOT_A_SETTING, Setting, is_seed, is_typed, same, 
 from ..._state.walk import variable_of
 from ..._tracing.baseline import Baseline
 
-_MOST_SETTINGS = 200  # in one config
+MOST_SETTINGS = 200  # in one config
 _CHECKSUM = "crc32:"
 _SECRET = re.compile(r"token(?!i|s)|key|secret|passw|auth|credential", re.I)
 
@@ -34,7 +34,7 @@ def typed_settings(
     return {
         path: stored(path, value, baseline)
         for path, value in found.items()
-        if not (path in names and is_computed(path, history)) and not (_is_text(value) and _SECRET.search(path))
+        if not (path in names and is_computed(path, history)) and not is_secret(path, value)
     }
 
 
@@ -53,6 +53,10 @@ def changed(saved: Mapping[str, Setting], baseline: Baseline, registry: ObjectRe
         elif not same(before, now) and is_typed(before, now):
             found.append(Difference(path, before, now))
     return found
+
+
+def is_secret(path: str, value: Setting) -> bool:
+    return _is_text(value) and bool(_SECRET.search(path))
 
 
 def _checksum(value: Setting) -> str:
@@ -76,15 +80,15 @@ def _under(path: str, value: object, registry: ObjectRegistry, depth: int = 2) -
     if own := settings_among({path: value}):
         return own
     kind = kinds.kind_of(value)
-    parts = members.parts(value, kind) if depth and _is_a_config(value, kind) else {}
+    parts = members.parts(value, kind) if depth and is_a_config(value, kind) else {}
     found: dict[str, Setting] = {}
-    for key, part in parts.items() if len(parts) <= _MOST_SETTINGS else ():
+    for key, part in parts.items() if len(parts) <= MOST_SETTINGS else ():
         if type(key) is str and not key.startswith(("_", "<")):
             found |= _under(f"{path}[{key!r}]" if kind is Kind.MAPPING else f"{path}.{key}", part, registry, depth - 1)
     return found
 
 
-def _is_a_config(value: object, kind: Kind) -> bool:
+def is_a_config(value: object, kind: Kind) -> bool:
     if is_a(value, type):  # as in `class CFG: lr = 1e-3`
         return is_user_class(value) and not any(is_a(member, types.FunctionType) for member in vars(value).values())
     cls = type(value)
