@@ -10,7 +10,9 @@ import contextlib
 import signal
 from collections.abc import Callable, Mapping, MutableMapping
 from types import FrameType
+from typing import TypeVar
 
+_Item = TypeVar("_Item")
 Handler = Callable[[int, FrameType | None], object] | int | None
 
 
@@ -25,12 +27,12 @@ def replace_attribute(owner: object, name: str, value: object) -> contextlib.Exi
     return _undone_by(undo)
 
 
-def replace_item(table: MutableMapping[str, object], name: str, value: object) -> contextlib.ExitStack:
-    was_there, previous = name in table, table.get(name)
+def replace_item(table: MutableMapping[str, _Item], name: str, value: _Item) -> contextlib.ExitStack:
+    previous = {name: table[name]} if name in table else {}
 
     def undo() -> None:
         if table.get(name) is value:
-            table.update({name: previous}) if was_there else table.pop(name)
+            table.update(previous) if previous else table.pop(name)
 
     table[name] = value
     return _undone_by(undo)

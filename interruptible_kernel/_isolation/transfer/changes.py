@@ -146,7 +146,8 @@ def apply(value: Any, changed: Any, is_missing: Any) -> None:
         _apply_to_tensor(value, *changed[:4]) if not is_missing(changed[0]) else None
         vars(value).update({name: part for name, part in changed[4].items() if not is_missing(part)})
     elif kind is Kind.ARRAY:
-        value.shape = changed.shape
+        if value.shape != changed.shape:
+            value.resize(changed.shape)  # in place, to as many items
         value[...] = changed
     elif kind is Kind.TABLE:
         value.__init__(changed)

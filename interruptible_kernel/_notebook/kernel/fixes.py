@@ -19,12 +19,16 @@ from collections.abc import Mapping
 from types import FunctionType, ModuleType
 
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.extensions.autoreload import update_generic
 
 from ... import _text
 from ..._control.cell import Cell
 from ..._owner import is_user_module
+from ..._patches import replace_item
 from ..._source.functions import closure_of
+
+# IPython 7, which Colab has, takes `reload` from a module that Python 3.12 removed.
+with replace_item(sys.modules, "imp", importlib):
+    from IPython.extensions.autoreload import update_generic
 
 
 class Fixes:
