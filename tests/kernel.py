@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import os
-import queue
 import re
 import signal
 import subprocess
@@ -13,6 +12,7 @@ import time
 from pathlib import Path
 
 import psutil
+import zmq
 from jupyter_client.manager import KernelManager
 from lab import PRELUDE
 
@@ -124,7 +124,7 @@ class Request:
         return self.wait().kernel.replies[self.identity]["status"]
 
     def wait(self):
-        self.kernel.until(lambda: self.is_done, "the cell to end")
+        wait_until(lambda: self.is_done, "the cell to end", lambda: self.kernel.receive(timeout=0.5))
         return self
 
     def until_said(self, text):
@@ -238,17 +238,19 @@ class Kernel:
     def until_state(self, state):
         self.until(lambda: self.value("str(ik.get().state)") == state, state)
 
-    def receive(self):
-        with contextlib.suppress(queue.Empty):
-            for count in range(200):
-                message = self.client.get_iopub_msg(timeout=0 if count else 0.002)
-                self.log.append(message)
-                self.by_parent[message["parent_header"].get("msg_id")].append(message)
-                if message["msg_type"] in ("comm_open", "comm_msg"):
-                    content = message["content"]
-                    self.widgets.setdefault(content["comm_id"], {}).update(content["data"].get("state", {}))
-        with contextlib.suppress(queue.Empty):
-            reply = self.client.get_shell_msg(timeout=0)
+    def receive(self, timeout=0.003):
+        output, replies = self.client.iopub_channel, self.client.shell_channel
+        zmq.select([output.socket, replies.socket], [], [], timeout)
+        for _ in range(200):
+            if not output.msg_ready():
+                break
+            self.log.append(message := output.get_msg())
+            self.by_parent[message["parent_header"].get("msg_id")].append(message)
+            if message["msg_type"] in ("comm_open", "comm_msg"):
+                content = message["content"]
+                self.widgets.setdefault(content["comm_id"], {}).update(content["data"].get("state", {}))
+        if replies.msg_ready():
+            reply = replies.get_msg()
             self.replies[reply["parent_header"]["msg_id"]] = reply["content"]
 
     def button(self, name):
@@ -273,7 +275,8 @@ class Kernel:
         self.run("%train stop --force")
         self.folder = Path(folder)
         self.must("%unload_ext interruptible_kernel")
-        self.must("%reset -f")
+        # It would collect garbage twice, which takes longer than most tests. Once, below, is enough.
+        self.must("import unittest.mock\nwith unittest.mock.patch('gc.collect'):\n    %reset -f")
         self.must(
             "from interruptible_kernel._control import runs as _r; _r._runs.clear(); "
             "get_ipython().config.pop('TrainMagics', None); del get_ipython().history_manager.input_hist_raw[1:]"

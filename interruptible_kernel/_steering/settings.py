@@ -60,5 +60,5 @@ def _given_literals(history: Sequence[str]) -> set[str]:
     for node in (node for tree in map(parsed, history) if tree for node in tree.body):
         value = node.value if isinstance(node, ast.Assign | ast.AnnAssign) else None
         is_literal = value is not None and not any(isinstance(part, ast.Name) for part in ast.walk(value))
-        found = found | {*names_bound([node])} if is_literal else found - {*names_bound([node])}
+        (found.update if is_literal else found.difference_update)(names_bound([node]))
     return found
