@@ -84,10 +84,11 @@ def _backend_flags() -> dict[str, object]:
 def _users_loggers() -> list[logging.Logger]:
     """A library sets up its own as it is imported, but not with a file."""
     named = [one for one in logging.root.manager.loggerDict.values() if isinstance(one, logging.Logger)]
+    libraries = {*sys.modules, "IPKernelApp"} - {"__main__"}
     return [logging.root] + [
         logger
         for logger in named
-        if logger.name.partition(".")[0] not in {*sys.modules, "IPKernelApp"} - {"__main__"}
+        if logger.name.partition(".")[0] not in libraries
         or any(isinstance(handler, logging.FileHandler) for handler in logger.handlers)
     ]
 
