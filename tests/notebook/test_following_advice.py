@@ -69,7 +69,7 @@ def test_a_fix_to_a_module(kernel, reloading):
     text = "import torch\n@torch.no_grad()" + EVALUATE.replace("evaluate()", "evaluate(model, X, scores)")
     module.write_text(text.format("summ"))
     kernel.must("import importlib, sys; sys.modules.pop('scoring', None); importlib.invalidate_caches()")
-    kernel.must("%load_ext autoreload\n%autoreload 2" if "%" in reloading else "pass")
+    kernel.must("%load_ext IPython.extensions.autoreload\n%autoreload 2" if "%" in reloading else "pass")
     kernel.must("import scoring; from scoring import evaluate")
     try:
         said = kernel.fails("%%train\n" + CELL.replace("evaluate()", "evaluate(model, X, scores)"))

@@ -145,6 +145,7 @@ def is_safe_from_sigint(process):
 def test_loader_workers_survive_interrupts(kernel, context, started):
     kernel.must(f"""
 %unload_ext interruptible_kernel
+__spec__ = None  # which `%reset` has removed, and plain multiprocessing needs
 loader = DataLoader(train_set, 4, num_workers=1, persistent_workers=True, multiprocessing_context={context!r})
 batches = iter(loader) if {started != "by the run"} else None
 first = batches and next(batches)
