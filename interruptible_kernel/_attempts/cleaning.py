@@ -19,8 +19,7 @@ def kept(attempts: list[Attempt], in_use: Collection[Path], is_sound: Callable[[
         own = [attempt for attempt in attempts if _cell_of(attempt) == cell]
         reasons[own[-1]] = "the latest" + " of its cell" * (len(cells) > 1)
         for attempt in reversed(own):
-            bad_from = attempt.about.diverged_at or float("inf")
-            good = [one for one in attempt.checkpoints if one.finite and one.step < bad_from - 1]
+            good = [one for one in attempt.checkpoints if one.finite and not attempt.is_diverged_at(one.step)]
             if any(is_sound(attempt.folder / entry.file) for entry in reversed(good)):
                 reasons.setdefault(attempt, "it has the last sound checkpoint")
                 break

@@ -86,11 +86,10 @@ def checkpoints(attempts: Sequence[Attempt]) -> Table:
     rows: Table = [("run", "attempt", "step", "saved", "size", "state", "file")]
     for attempt in attempts:
         best = selection.best_of([one for one in attempts if one.folder.parent == attempt.folder.parent], attempt)
-        bad_from = attempt.about.diverged_at
         for entry in attempt.checkpoints:
             path = attempt.folder / entry.file
             state = "finished" if entry.finished else "unfinished"
-            if not entry.finite or (bad_from is not None and entry.step >= bad_from - 1):
+            if not entry.finite or attempt.is_diverged_at(entry.step):
                 state = "diverged" if entry.finite else "NaN weights"
             state += ", best" * bool(best and best.path == path)
             when, size = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.time)), _text.size(size_of(path))

@@ -68,8 +68,8 @@ def best_of(attempts: list[Attempt], attempt: Attempt) -> Best | None:
 
 
 def last_good(attempts: list[Attempt], attempt: Attempt, bad_step: float) -> Found | None:
-    """The loss of a step is that of the weights before it, so the checkpoint just before the bad step is bad too."""
-    good = [one for one in leading_to(attempts, attempt) if one.entry.finite and one.entry.step < bad_step - 1]
+    finite = [one for one in leading_to(attempts, attempt) if one.entry.finite]
+    good = [one for one in finite if not attempt.is_diverged_at(one.entry.step, bad_step)]
     return good[-1] if good else None
 
 

@@ -76,7 +76,7 @@ class Saver:
         known = about.facts.ids if about.facts.owner == facts.owner else ()
         about.facts = msgspec.structs.replace(facts, ids=tuple(dict.fromkeys(known + facts.ids)), follows=follows)
         about.cell, about.state, about.step, about.settings = self.cell, "", step, about.settings or self.settings
-        if about.diverged_at and step < about.diverged_at - 1:
+        if not attempt.is_diverged_at(step):
             about.diverged_at = None
         self.folder.take_over(attempt)
         attempts = self._attempts = [*(one for one in others if one.number != attempt.number), attempt]

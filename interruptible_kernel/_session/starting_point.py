@@ -115,7 +115,7 @@ class _Choice:
 
     def _tell_if_diverged(self, attempt: Attempt, step: int) -> None:
         began = attempt.about.diverged_at
-        if began is not None and step >= began - 1:
+        if began is not None and attempt.is_diverged_at(step):
             good = selection.last_good(self._attempts, attempt, began)
             way_back = advice.way_back(self._options, good.entry.step if good else None, 0)
             self._control.divergence = Divergence(began, f"The loss had diverged at step {began:,}.", way_back)

@@ -78,6 +78,14 @@ class Attempt:
     def last(self) -> CheckpointEntry | None:
         return next(reversed(self.checkpoints), None)
 
+    def is_diverged_at(self, step: int, bad_step: float | None = None) -> bool:
+        """Whether that step's weights are bad, given the first bad loss: by default, the recorded one.
+
+        The loss of a step is that of the weights before it, so the checkpoint just before the bad step is bad too.
+        """
+        bad_step = self.about.diverged_at if bad_step is None else bad_step
+        return bad_step is not None and step >= bad_step - 1
+
     def new_side_folder(self, step: int, scores: dict[str, float]) -> Path:
         """Under a new name, since the checkpoint that it is for may replace one of the same step."""
         name = self._file_for(step, scores)
