@@ -25,5 +25,9 @@ class DamagedCheckpoint(CheckpointError):
     """A checkpoint's bytes are not the ones that were written."""
 
 
+class MirrorError(CheckpointError):
+    """The mirror cannot be reached, read or written."""
+
+
 class ResumeRefused(TrainingError):
     """A checkpoint does not fit the notebook's code or objects."""

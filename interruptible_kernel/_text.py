@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
+from . import _credentials
 from ._errors import TrainingError
 
 
@@ -51,6 +52,8 @@ def bullets(lines: Iterable[str], most: int = 12) -> str:
 
 
 def clip(text: str, most: int = 70) -> str:
+    """What the user typed is echoed through this, so it also takes the password out of a URL."""
+    text = _credentials.hide_in_urls(text)
     return text if len(text) <= most else text[: most - 1] + "…"
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from .. import _text
 from .._control import runs
 from .._control.options import DEFAULT_FOLDER
-from .._store.attempts import Attempt, RunFolder, size_of
+from .._store.attempts import Attempt, RunFolder, receipt_path, size_of
 from . import figures, selection
 
 Table = list[tuple[str, ...]]
@@ -92,6 +92,8 @@ def checkpoints(attempts: Sequence[Attempt]) -> Table:
             if not entry.finite or attempt.is_diverged_at(entry.step):
                 state = "diverged" if entry.finite else "NaN weights"
             state += ", best" * bool(best and best.path == path)
+            if receipt_path(path).exists():
+                state += ", mirrored" if path.exists() else ", only in the mirror"
             when, size = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.time)), _text.size(size_of(path))
             rows.append(
                 (

@@ -34,7 +34,9 @@ class Retention:
         kept = sound[-options.keep :] if options.keep else thinned(sound)
         names = {entry.file for entry in kept} | {one.name for one in needed if one and one.parent == current.folder}
         current.remove([entry for entry in current.entries if entry.file not in names])
-        on_disk = [Found(one, entry) for one in attempts for entry in one.checkpoints]
+        on_disk = [
+            Found(one, entry) for one in attempts for entry in one.checkpoints if (one.folder / entry.file).exists()
+        ]
         sizes = {found.path: self._size_of(found.path, found.entry.time) for found in on_disk}
         total = sum(sizes.values())
         budget = options.disk_budget or min(
@@ -42,11 +44,13 @@ class Retention:
         )
         deleted: list[Found] = []
         for found in _least_useful_first(attempts, current, options) if total > budget else ():
-            if found.path not in needed:
+            if found.path not in needed and found.path in sizes:  # one that is only in a mirror takes no room
                 found.attempt.remove([found.entry])
                 deleted.append(found)
                 if (total := total - sizes[found.path]) <= budget:
                     break
+        for attempt in {found.attempt for found in deleted} - {current}:
+            attempt.save_manifest()
         return self._describe(deleted, current, options.name, budget)
 
     def _needed(self, attempts: list[Attempt], current: Attempt) -> Iterator[Found]:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from .. import _text
+from .. import _log, _text
 from .._errors import CheckpointError, DamagedCheckpoint
+from .._mirror import transfers
 from .._state.graph.decoder import Decoder
 from .._state.graph.graph import Graph, as_bytes
 from .._state.graph.nodes import SavedStates
 from .._state.graph.state_dicts import with_shards
 from .._state.objects.randomness import States
 from .._store import file, shards
+from .._store.attempts import receipt_path
 from .._store.file import MAX_RECORD_BYTES, Contents
 from . import schema
 from .commit import LOOP_END
@@ -49,6 +52,16 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path, rank: int = 0) -> Checkpoint:
+        """One that is absent or damaged here is first fetched, if a mirror has it."""
+        if rank == 0 and os.path.isfile(receipt_path(path)):
+            with _log.ignoring(DamagedCheckpoint, "reading a checkpoint that the mirror has too"):
+                if path.exists():
+                    return cls._read(path, rank)
+            transfers.fetch(path)
+        return cls._read(path, rank)
+
+    @classmethod
+    def _read(cls, path: Path, rank: int) -> Checkpoint:
         """A rank that the run did not have gets the last one's state. The first checks the shards for all."""
         contents = file.read(path)
         with well_formed(path):

@@ -14,6 +14,7 @@ def resume_line(options: Options) -> str:
     where = f" --nproc {options.ranks}" if options.ranks else " --isolate" * options.isolate
     folder = _text.path(options.folder)
     place = "" if folder == DEFAULT_FOLDER else f" --dir {_text.argument(folder)}"
+    place += f" --mirror {_text.argument(options.mirror)}" * bool(options.mirror)
     return " ".join([f"%%train{name}{where} --resume{place}", *options.other_flags])
 
 
@@ -24,7 +25,8 @@ def how_to_continue(options: Options) -> str:
 
 def while_a_cell_waits(paused: str) -> str:
     """A pause's summary, for when a verb would queue behind the cell for ever."""
-    what = paused.partition("\n")[0]
+    what, *more = paused.split("\n")
+    what = "\n".join([what, *(line for line in more if "`%train " not in line)])
     return f"{what}\nPress Resume to go on. To run other cells, interrupt this one first, which leaves the run paused."
 
 

@@ -19,7 +19,7 @@ from .. import _log
 from .._errors import BadInput, TrainingError
 from .changes import Change
 from .options import Options
-from .status import Best, Divergence, Notice, State, Status, Written
+from .status import Best, Divergence, Mirrored, Notice, State, Status, Written
 
 OVERDUE_AFTER = 8.0  # seconds
 
@@ -49,6 +49,24 @@ class Unsaved(Protocol):
         """Return the file, and what to tell the user."""
 
 
+class Mirroring(Protocol):
+    """Uploads a run's checkpoints."""
+
+    def status(self) -> Mirrored: ...
+
+    def is_active(self) -> bool:
+        """Whether its status may still change."""
+
+    def is_stuck(self) -> bool:
+        """Whether the mirror fails, or has long been silent."""
+
+    def wait(self, gives_up: Callable[[], object]) -> None:
+        """Until the mirror is current."""
+
+    def sentence(self) -> str:
+        """Whether the last checkpoint is there. If it is not, a notice follows when it is."""
+
+
 class Control:
     """The state machine of one run, with its outcome. Any thread may call any method."""
 
@@ -66,6 +84,7 @@ class Control:
         self.activity = "starting"
         self.summary = ""  # what happened at the latest transition, and what to type next
         self.checkpoint: Written | None = None
+        self.mirror: Mirroring | None = None
         self.best: Best | None = None
         self.best_note = ""
         self.divergence: Divergence | None = None
@@ -129,6 +148,7 @@ class Control:
             step=self.step,
             activity=activity if self.state is State.running or (activity == "saving" and self.state._is_live) else "",
             checkpoint=self.checkpoint,
+            mirror=self.mirror.status() if self.mirror else None,
             best=self.best,
             best_note=self.best_note,
             divergence=self.divergence,

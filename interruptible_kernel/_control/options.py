@@ -47,6 +47,7 @@ class Options:
     folder: Path = Path(DEFAULT_FOLDER)
     notebook: str = UNNAMED_NOTEBOOK
     notebook_file: str = ""
+    mirror: str = ""  # a URL with no credentials, or an absolute path
     resume: bool = False
     source: Path | None = None
     which: str = ""  # `--from best` and the like, until it has been turned into `source`

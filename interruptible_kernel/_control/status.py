@@ -55,6 +55,16 @@ class Written:
 
 
 @dataclass(frozen=True)
+class Mirrored:
+    """What the mirror has of a run."""
+
+    url: str
+    step: int | None  # of the attempt's newest checkpoint there
+    is_current: bool  # the newest checkpoint, the best and the records have all arrived
+    problem: str = ""
+
+
+@dataclass(frozen=True)
 class Best:
     """The checkpoint of the weights with the best figure."""
 
@@ -120,6 +130,7 @@ class Status:
     remaining: float | None = None
     waiting_share: float | None = None
     checkpoint: Written | None = None
+    mirror: Mirrored | None = None
     curves: tuple[Curve, ...] = ()
     abandoned: tuple[Curve, ...] = ()  # of the attempt that was rewound, after the branch
     best: Best | None = None

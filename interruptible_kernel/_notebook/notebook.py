@@ -36,6 +36,7 @@ from .kernel.output import Route, Router
 from .kernel.questions import Questions
 from .kernel.signals import Signals
 from .kernel.tracebacks import Tracebacks
+from .mirrors import Mirrors
 from .panel.presenter import Presenter
 
 if TYPE_CHECKING:
@@ -54,6 +55,8 @@ class Notebook:
         self._signals, self._channel = Signals(shell, undo), Channel(shell, undo)
         self._router, self.tracebacks = Router(shell, undo), Tracebacks(shell, undo)
         self._interference, self.crash_notices = InterferenceWatch(shell, undo), CrashNotices(shell, undo)
+        self.mirrors = Mirrors()
+        self.mirror_given = ""  # on the command line
         self._presenters: dict[Control, Presenter] = {}
         self._questions, self.identity = Questions(), CellIdentity(shell, undo)
         self._switching: Run | None = None  # to the unfinished attempt that it has offered
@@ -105,9 +108,10 @@ class Notebook:
 
     def start(self, cell: Cell, options: Options, *, continues: bool = False) -> Run:
         self._interference.stop_watching()
-        if self._interrupts:
-            raise Interrupted("Interrupted before the run had started. Nothing was changed.")
+        self._end_if_interrupted()
         self._refuse_beside_a_running_one()
+        if options.mirror and not continues:
+            self._prepare_the_mirror(options)
         options = options if continues else self._identified(cell, options)
         self._stop_the_paused_one()
         if (options.resume or options.source) and (earlier := runs.find(options.name)) and earlier.error:
@@ -118,6 +122,8 @@ class Notebook:
         host = NotebookHost(self.namespace, history, self._router, route, self._questions)
         runner = self._new_runner(cell, options, host)
         control = runner.control
+        if options.mirror and runner.is_rank_zero:
+            self.mirrors.follow(control)
         self.crash_notices.deaths.guard()
         self.crash_notices.remember_folder(options)
         self.identity.note(control)
@@ -205,6 +211,7 @@ class Notebook:
         """Pause or stop from a cell, and say there what came of it."""
         with self._presenter(run).claimed() as presenter:
             action()
+            self.mirrors.wait(run._control, lambda: False, is_brief=True)
             presenter.refresh()
             print(presenter.take_summary() or run._control.summary)
 
@@ -234,6 +241,10 @@ class Notebook:
             finally:
                 self._questions.is_waiting = False
                 self._separate_figures()
+            if not (presenter.is_released or self._switching or control.state is State.running):
+                count = len(interrupts)
+                is_brief = count > 0 or control.state in (State.paused, State.failed)
+                self.mirrors.wait(control, lambda: len(interrupts) > count, is_brief=is_brief)
             presenter.refresh()
             if self._switching is run and not control.state._is_live:
                 self._switch()
@@ -309,6 +320,13 @@ class Notebook:
         if summary:
             print(summary, file=sys.stderr if control.divergence else sys.stdout)
         return control.take_value()
+
+    def _end_if_interrupted(self) -> None:
+        if self._interrupts:
+            raise Interrupted("Interrupted before the run had started. Nothing was changed.")
+
+    def _prepare_the_mirror(self, options: Options) -> None:
+        self.mirrors.prepare(options, self._end_if_interrupted)
 
     def _identified(self, cell: Cell, options: Options) -> Options:
         for moved in Filing(options, self.identity.history).settle():

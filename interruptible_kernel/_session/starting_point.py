@@ -16,6 +16,8 @@ from .._control import advice
 from .._control.control import Control
 from .._control.status import Divergence, Written
 from .._distributed.ranks import Ranks
+from .._errors import CheckpointError
+from .._mirror import transfers
 from .._store.attempts import Attempt, size_of
 
 
@@ -52,7 +54,16 @@ class _Choice:
             if start and attempt.folder == start.checkpoint.path.parent:
                 self._control.best = selection.best_of(self._attempts, attempt)
                 self._tell_if_diverged(attempt, start.checkpoint.step)
+        self._fetch_the_best()
         return start
+
+    def _fetch_the_best(self) -> None:
+        """`run.best` is a path that the user's own code opens."""
+        if (best := self._control.best) and not best.path.exists():
+            try:
+                transfers.fetch(best.path)
+            except CheckpointError as error:
+                self._warn(f"The best checkpoint is not on this machine. {error}")
 
     def _offer_unfinished_work(self) -> None:
         earlier = next((attempt for attempt in reversed(self._own) if attempt.last), None)

@@ -14,6 +14,7 @@ from __future__ import annotations
 import glob
 import itertools
 import json
+import os
 import re
 import secrets
 import time
@@ -27,13 +28,14 @@ from .. import _log, _text
 from .._errors import CheckpointError
 from .atomic import partial_path, replacing, sync_folder
 from .lock import FolderLock
-from .manifest import CheckpointEntry, Manifest
+from .manifest import CheckpointEntry, Manifest, Receipt
 
-METRICS, OUTPUT = "metrics.csv", "output.log"
+MANIFEST, METRICS, OUTPUT = "attempt.json", "metrics.csv", "output.log"
+CHECKPOINT = re.compile(r"step-(\d{6,})(-\d+)?\.pt")
+LINK, DELETED, UPLOADER = ".mirror", ".deleted-", ".uploader"  # see `_mirror/records.py`
 
-_MANIFEST, _PIN = "attempt.json", ".pinned"
+_PIN = ".pinned"
 _MOST_PINNED = 3
-_CHECKPOINT = re.compile(r"step-(\d{6,})(-\d+)?\.pt")
 
 
 @dataclass(eq=False)
@@ -46,12 +48,12 @@ class Attempt:
     @classmethod
     def read(cls, folder: Path) -> Attempt:
         try:
-            about = msgspec.convert(json.loads((folder / _MANIFEST).read_bytes()), Manifest)
-            about.checkpoints = [entry for entry in about.checkpoints if _CHECKPOINT.fullmatch(entry.file)]
+            about = msgspec.convert(json.loads((folder / MANIFEST).read_bytes()), Manifest)
+            about.checkpoints = [entry for entry in about.checkpoints if CHECKPOINT.fullmatch(entry.file)]
         except (OSError, ValueError):
             _log.ignored("reading attempt.json")
             # The checkpoints stand alone, so a lost list costs nothing but what it knew about them.
-            found = [(path, _CHECKPOINT.fullmatch(path.name)) for path in folder.glob("step-*.pt")]
+            found = [(path, CHECKPOINT.fullmatch(path.name)) for path in folder.glob("step-*.pt")]
             entries = [
                 CheckpointEntry(path.name, int(match[1]), path.stat().st_mtime) for path, match in found if match
             ]
@@ -71,8 +73,8 @@ class Attempt:
 
     @property
     def checkpoints(self) -> list[CheckpointEntry]:
-        """Those on disk and not known to be damaged, oldest first."""
-        return [entry for entry in self.entries if not entry.damaged and (self.folder / entry.file).is_file()]
+        """Those on disk or in a mirror, and not known to be damaged, oldest first."""
+        return [entry for entry in self.entries if not entry.damaged and is_kept(self.folder / entry.file)]
 
     @property
     def last(self) -> CheckpointEntry | None:
@@ -116,6 +118,7 @@ class Attempt:
             if side_folder:
                 sync_folder(side_folder)
             write(self.folder / entry.file)
+            _delete(receipt_path(self.folder / entry.file))
             if replaces:
                 self._record([*others, entry])
         except BaseException:
@@ -129,6 +132,7 @@ class Attempt:
         names = {entry.file for entry in entries}
         self.about.checkpoints = [entry for entry in self.entries if entry.file not in names]
         for path in (self.folder / name for name in names):
+            _delete(receipt_path(path))
             _delete(path)
             for folder in () if path.exists() else _side_folders(path):
                 _clear(folder)
@@ -146,13 +150,15 @@ class Attempt:
         self.about.checkpoints = [marked if entry == damaged else entry for entry in self.entries]
 
     def clear_leftovers(self) -> None:
-        for name in [_MANIFEST, *(entry.file for entry in self.entries)]:
+        for name in [MANIFEST, *(entry.file for entry in self.entries)]:
             _delete(partial_path(self.folder / name))
 
     def delete(self) -> None:
         self.clear_leftovers()
         self.remove(self.entries)
-        for name in (METRICS, OUTPUT, _PIN, _MANIFEST, *(path.name for path in self.set_up_files())):
+        with _log.ignoring(OSError, "leaving word for the mirror, which most attempts lack"):
+            (self.folder / LINK).rename(self.folder.with_name(DELETED + secrets.token_hex(4)))
+        for name in (METRICS, OUTPUT, _PIN, MANIFEST, *(path.name for path in self.set_up_files())):
             _delete(self.folder / name)
         with _log.ignoring(OSError, "removing an attempt's folder"):
             self.folder.rmdir()
@@ -171,7 +177,7 @@ class Attempt:
 
     def _record(self, entries: list[CheckpointEntry]) -> None:
         record = msgspec.to_builtins(msgspec.structs.replace(self.about, checkpoints=entries))
-        with replacing(self.folder / _MANIFEST) as temporary:
+        with replacing(self.folder / MANIFEST) as temporary:
             temporary.write_text(json.dumps(record, indent=1))
         self.about.checkpoints = entries
 
@@ -242,9 +248,26 @@ def part_path(side_folder: Path, rank: int) -> Path:
     return side_folder / f"rank-{rank}.part"
 
 
+def receipt_path(checkpoint: Path) -> Path:
+    return checkpoint.parent / f".{checkpoint.name}.mirrored"
+
+
+def is_kept(checkpoint: Path) -> bool:
+    return checkpoint.is_file() or os.path.isfile(receipt_path(checkpoint))
+
+
+def files_of(checkpoint: Path) -> list[Path]:
+    return [*(path for folder in _side_folders(checkpoint) for path in folder.iterdir()), checkpoint]
+
+
 def size_of(checkpoint: Path) -> int:
-    files = [checkpoint, *(path for folder in _side_folders(checkpoint) for path in folder.iterdir())]
-    return sum(path.stat().st_size for path in files)
+    if not checkpoint.exists():
+        with _log.ignoring((OSError, msgspec.DecodeError), "reading a receipt"):
+            files = msgspec.json.decode(receipt_path(checkpoint).read_bytes(), type=Receipt).files
+            return sum(file.size for name, file in files.items() if name.startswith(checkpoint.stem))
+        if is_kept(checkpoint):
+            return 0
+    return sum(path.stat().st_size for path in files_of(checkpoint))
 
 
 def _side_folders(checkpoint: Path) -> list[Path]:

@@ -19,6 +19,22 @@ class CheckpointEntry(Struct, frozen=True):
     scores: dict[str, float] = field(default_factory=dict)  # figures that were measured on these very weights
 
 
+class Stored(Struct, frozen=True):
+    """One file in a mirror."""
+
+    size: int
+    md5: str
+
+
+class Receipt(Struct, frozen=True):
+    """Where a mirror has a checkpoint. With one, the checkpoint need not be on this machine until it is read."""
+
+    mirror: str
+    folder: str
+    time: float  # the checkpoint's
+    files: dict[str, Stored]
+
+
 class CellFacts(Struct, frozen=True):
     """What tells one training cell from another, through edits."""
 

@@ -53,14 +53,15 @@ def test_the_flags_and_verbs():
         return " ".join(sorted(flag + "=" * bool(example) for flag, example in flags.items()))
 
     assert described(magics.CELL_FLAGS) == (
-        "--background --best= --dir= --every= --exclude= --for= --from= --isolate --keep= --nproc= --on-nan= "
+        "--background --best= --dir= --every= --exclude= --for= --from= --isolate --keep= --mirror= --nproc= --on-nan= "
         "--resume --retries= --set= --skip-frozen --stall= --track="
     )
     assert {verb: described(flags) for verb, flags in magics._VERB_FLAGS.items()} == {
         **dict.fromkeys(["pause", "wait", "doctor", "finish", "set", "help"], ""),
-        **dict.fromkeys(["status", "list", "save", "compare"], "--dir="),
-        "load": "--dir= --exclude= --only=",
-        "clean": "--dir= --dry-run",
+        **dict.fromkeys(["status", "list", "compare"], "--dir= --mirror="),
+        "save": "--dir=",
+        "load": "--dir= --exclude= --mirror= --only=",
+        "clean": "--dir= --dry-run --mirror=",
         "rewind": "--background --set=",
         "resume": "--background",
         "stop": "--force",
@@ -70,7 +71,7 @@ def test_the_flags_and_verbs():
 def test_the_config_names_and_their_defaults():
     defaults = {name: trait.default() for name, trait in magics.TrainMagics.class_traits(config=True).items()}
     assert defaults == {
-        **dict.fromkeys(["every", "track", "exclude", "stall", "start_method", "best", "disk_budget"], ""),
+        **dict.fromkeys(["every", "track", "exclude", "stall", "start_method", "best", "disk_budget", "mirror"], ""),
         "keep": None,
         "on_nan": "warn",
         "dir": "train_runs",

@@ -18,10 +18,12 @@ from ..._attempts import owners
 from ..._control import runs
 from ..._control.cell import Cell
 from ..._control.control import Control
-from ..._control.options import Options
+from ..._control.options import DEFAULT_FOLDER, Options
 from ..._control.runs import Run
 from ..._control.status import State
 from ..._errors import BadInput, Interrupted, TrainingError
+from ..._mirror import transfers
+from ..._mirror.location import parse_mirror
 from ..._patches import replace_handler
 from ..._store.attempts import Attempt, RunFolder
 from .. import extension
@@ -35,19 +37,23 @@ if TYPE_CHECKING:
 FINISHED, FAILED, REFUSED, STOPPED = 0, 1, 2, 75  # the last is EX_TEMPFAIL: try again later
 
 
-def run(path: Path, *, resume: bool) -> int:
+def run(path: Path, *, resume: bool, mirror: str = "") -> int:
     try:
+        mirror = parse_mirror(mirror, path.parent / DEFAULT_FOLDER)
         cells = ipynb.code_cells(path)
         ids = ipynb.cell_ids(path)
     except BadInput as error:
         print(error, file=sys.stderr)
         return REFUSED
-    command, path = f"{shlex.quote(str(path))} --resume", path.absolute()
+    command = shlex.join([str(path), "--resume", *(["--mirror", mirror] if mirror else [])])
+    path = path.absolute()
     shell = start_shell(path)
     notebook = Headless(shell, command, resume)
+    notebook.mirror_given = mirror
     attach(shell, notebook)
     try:
-        return _run_cells(shell, notebook, cells, ids)
+        code = _run_cells(shell, notebook, cells, ids)
+        return code if notebook.mirrors.wait_to_exit() or code else STOPPED
     finally:
         end_workers()
 
@@ -122,6 +128,7 @@ class Headless(Notebook):
         if runner:
             runner.leave(0)
         os.write(2, f"{signal.Signals(number).name} came while nothing was training.\n".encode())
+        os.write(2, self.mirrors.unsent().encode())
         end_workers()
         os._exit(STOPPED)
 
@@ -142,6 +149,7 @@ class Headless(Notebook):
         with self._presenter(run).claimed(is_waiting=True) as presenter:
             while not control.wait_for(lambda: control.state is not State.running and not control.wanted, 0.1):
                 self._questions.answer()
+            self.mirrors.wait(control, lambda: False, is_brief=False)
             presenter.refresh()
             summary = presenter.take_summary()
             if control.needs_a_decision:
@@ -159,6 +167,12 @@ class Headless(Notebook):
 
         return StoreRanks()
 
+    def _prepare_the_mirror(self, options: Options) -> None:
+        if not self._is_a_rank or os.environ.get("RANK", "0") == "0":
+            super()._prepare_the_mirror(options)
+        if ranks := self._ranks():  # which waits for all, so that none reads the folder before the first has filled it
+            ranks.end(has_failed=False)
+
     def _identified(self, cell: Cell, options: Options) -> Options:
         if not self._resumes:
             return super()._identified(cell, options)
@@ -175,6 +189,8 @@ class Headless(Notebook):
             print(f"The checkpoints of `{options.name}` are older than the result of `{before.options.name}` above it.")
             return options
         source = options.source
+        if source and not source.exists():
+            transfers.fetch(source)
         is_further = (
             source and source.parent != attempt.folder != source and attempt.about.started > source.stat().st_mtime
         )

@@ -54,6 +54,7 @@ class _Trial(headless.Headless):
             options,
             name=f"cell-{self.cell}",
             folder=Path(self.plan.folder),
+            mirror="",
             resume=False,
             source=Path(source) if source else None,
             every=Every(None, None, stretches=False),

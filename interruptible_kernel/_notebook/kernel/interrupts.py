@@ -17,8 +17,8 @@ class Interrupts:
         self._times: list[float] = []
         self._runner: Runner | None = None
 
-    def __bool__(self) -> bool:
-        return bool(self._times)
+    def __len__(self) -> int:
+        return len(self._times)
 
     def note(self) -> None:
         self._times.append(time.monotonic())

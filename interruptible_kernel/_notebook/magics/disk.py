@@ -11,8 +11,9 @@ from ..._attempts.notebooks import Filing
 from ..._control import runs
 from ..._control.goal import goal_of
 from ..._control.options import Options
-from ..._errors import BadInput, CheckpointError, ResumeRefused
-from ..._store.attempts import Attempt, RunFolder
+from ..._errors import BadInput, CheckpointError, MirrorError, ResumeRefused
+from ..._mirror import transfers
+from ..._store.attempts import Attempt, RunFolder, is_kept
 
 
 def attempts_in(folder: Path) -> list[Attempt]:
@@ -79,6 +80,16 @@ def clean(folder: Path, loaded: Collection[Path], *, is_dry_run: bool) -> str:
     return f"Deleted from {_text.path(folder)}:{_text.bullets(lines, 50)}\nKept {reasons}."
 
 
+def clean_the_mirror(place: Options) -> str:
+    if (live := runs.live()) and live._control.options.run_folder == place.run_folder:
+        return "The mirror's copies go with the run's next checkpoint."
+    try:
+        transfers.push(place)
+    except MirrorError as error:
+        return f"The mirror still has them: {error}. They go with this run's next upload, or the next `%train clean`."
+    return f"Deleted them from the mirror too: {place.mirror}."
+
+
 def load(
     path: Path, namespace: dict[str, object], only: Collection[str], excluded: Collection[str]
 ) -> tuple[Path, str]:
@@ -90,7 +101,7 @@ def load(
     from ..._replay.growth import Growth
     from ..._state.walk import variable_of
 
-    if not path.exists():
+    if not (path.exists() or is_kept(path)):
         raise CheckpointError(f"There is no {_text.clip(_text.path(path), 300)}. {search.WHERE_TO_LOOK}")
     describe_objects()
     found = search.at_path(path, print)

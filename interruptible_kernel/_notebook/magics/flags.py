@@ -15,6 +15,7 @@ from ..._control.changes import parse_changes
 from ..._control.goal import parse_goal
 from ..._control.options import Options
 from ..._errors import BadInput
+from ..._store.attempts import is_kept
 from .arguments import Arguments
 
 CELL_FLAGS = {
@@ -28,6 +29,7 @@ CELL_FLAGS = {
     "--every": "5m",
     "--keep": "3",
     "--dir": "PATH",
+    "--mirror": "s3://bucket/runs",
     "--track": "loss,acc",
     "--exclude": "cache,logits",
     "--skip-frozen": "",
@@ -61,6 +63,7 @@ class Defaults(Magics):
     best = traitlets.Unicode("", help="The default for --best. Empty: the first validation figure.", config=True)
     on_nan = traitlets.Enum(["warn", "pause"], "warn", help="The default for --on-nan.", config=True)
     dir = traitlets.CUnicode(run_options.DEFAULT_FOLDER, help="The default for --dir.", config=True)
+    mirror = traitlets.CUnicode("", help="The default for --mirror.", config=True)
     track = traitlets.Unicode("", help="The default for --track.", config=True)
     exclude = traitlets.Unicode("", help="The default for --exclude.", config=True)
     stall = traitlets.CUnicode("", help="The default for --stall. Empty: adapts to the run's pace.", config=True)
@@ -114,7 +117,7 @@ def options_of(given: Arguments, defaults: Defaults, place: Options) -> Options:
 
 def _source(text: str, place: Options) -> tuple[Path | None, str]:
     path = run_options.parse_path(text)
-    if path.exists():
+    if path.exists() or is_kept(path):
         return path, ""
     if is_which(text):
         return None, text

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,7 @@ from ..._control.changes import parse_changes
 from ..._control.goal import goal_of
 from ..._control.status import State
 from ..._errors import BadInput
+from ..._store.attempts import DELETED
 from ..notebook import Notebook
 from ..panel import from_disk
 from . import arguments, disk, doctor_output
@@ -27,10 +29,11 @@ from .cells import prepare
 from .flags import CELL_FLAGS, Defaults, options_of
 from .places import Places
 
+_PLACES = {flag: CELL_FLAGS[flag] for flag in ("--dir", "--mirror")}
 _VERB_FLAGS: dict[str, dict[str, str]] = {
-    "status": {"--dir": "PATH"},
-    "compare": {"--dir": "PATH"},
-    "list": {"--dir": "PATH"},
+    "status": _PLACES,
+    "compare": _PLACES,
+    "list": _PLACES,
     "pause": {},
     "resume": {"--background": ""},
     "stop": {"--force": ""},
@@ -39,8 +42,8 @@ _VERB_FLAGS: dict[str, dict[str, str]] = {
     "save": {"--dir": "PATH"},
     "wait": {},
     "rewind": {"--set": CELL_FLAGS["--set"], "--background": ""},
-    "load": {"--dir": "PATH", "--only": "model,opt", "--exclude": "results,history"},
-    "clean": {"--dir": "PATH", "--dry-run": ""},
+    "load": _PLACES | {"--only": "model,opt", "--exclude": "results,history"},
+    "clean": _PLACES | {"--dry-run": ""},
     "doctor": {},
     "help": {},
 }
@@ -78,6 +81,7 @@ class TrainMagics(Defaults):
         --every N       checkpoint every N steps, by epochs (1epoch), by time (90s, 5m), or off
         --keep N        keep only the newest N checkpoints, or all; by default older ones are thinned out
         --dir PATH      where runs are kept (train_runs)
+        --mirror URL    also keep the run in a bucket or a mounted folder, where --resume looks too
         --track a,b     variables to chart
         --exclude a,b   variables to leave out of checkpoints
         --skip-frozen   leave frozen weights out too; the set-up has to load them
@@ -87,7 +91,7 @@ class TrainMagics(Defaults):
         --retries N     with either: after a crash, resume up to N times
         """
         given = arguments.parse(arguments.split(line), "%%train", CELL_FLAGS)
-        place = self._places.named(given)
+        place = self._places.with_its_mirror(given)
         # All but `--best`, whose name is first looked for in the cell.
         options_of(Arguments(given.words, given.flags | {"--best": "off"}), self, place)
         with self._notebook.taking_interrupts():
@@ -118,6 +122,8 @@ class TrainMagics(Defaults):
                                              a checkpoint's state into the notebook's objects
         %train clean [NAME] [--dry-run]      delete earlier attempts
         %train doctor [LOADER]               check the machine, or find what is wrong with a loader
+
+        status, list, compare, load and clean also take --dir PATH and --mirror URL.
         """
         if line.split()[:1] == ["doctor"]:
             self._doctor(line.strip().removeprefix("doctor").strip())
@@ -133,7 +139,11 @@ class TrainMagics(Defaults):
                 advice = f"To train, write `%%train {line}`, with two percent signs, on the first line of the cell."
             raise BadInput(f"`%train` has no verb `{verb}`. {advice}")
         handle: Callable[[Arguments], object] = getattr(self, f"_{verb}")
-        return handle(arguments.parse(rest, f"%train {verb}", _VERB_FLAGS[verb], _MOST_WORDS.get(verb, 1)))
+        given = arguments.parse(rest, f"%train {verb}", _VERB_FLAGS[verb], _MOST_WORDS.get(verb, 1))
+        is_in_this_kernel = verb == "status" and not given.flags and runs.find(next(iter(given.words), None))
+        if "--mirror" in _VERB_FLAGS[verb] and not is_in_this_kernel:
+            self._places.look_in_the_mirror(given)
+        return handle(given)
 
     @line_magic("%train")  # type: ignore[arg-type]
     def misplaced(self, line: str) -> None:
@@ -289,6 +299,9 @@ class TrainMagics(Defaults):
         found = self._places.on_disk(given)
         if found.folder:
             print(disk.clean(found.folder, self._loaded, is_dry_run="--dry-run" in given.flags))
+            mirror = found.place.mirror or self._places.with_its_mirror(given).mirror
+            if mirror and any(found.folder.glob(f"{DELETED}*")):
+                print(disk.clean_the_mirror(dataclasses.replace(found.place, mirror=mirror)))
         else:
             print(
                 f"There is nothing of `{found.place.name}` in {_text.path(found.place.run_folder.parent)} from this "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +13,10 @@ from ..._attempts.notebooks import Filing
 from ..._control import options as run_options
 from ..._control import runs
 from ..._control.options import Options
-from ..._errors import BadInput
-from ..._store.attempts import Attempt
+from ..._errors import BadInput, MirrorError
+from ..._mirror import transfers
+from ..._mirror.location import parse_mirror
+from ..._store.attempts import Attempt, is_kept
 from ..notebook import Notebook
 from . import disk
 from .arguments import Arguments
@@ -40,6 +43,22 @@ class Places:
         name = run_options.check_name(given.words[0]) if given.words else Options.name
         folder = run_options.parse_path(given.flags.get("--dir", self._defaults.dir))
         return Options(name, folder, run_options.notebook_folder(file), file)
+
+    def with_its_mirror(self, given: Arguments) -> Options:
+        place = self.named(given)
+        text = given.flags.get("--mirror", self._notebook.mirror_given or self._defaults.mirror)
+        return dataclasses.replace(place, mirror=parse_mirror(text, place.folder))
+
+    def look_in_the_mirror(self, given: Arguments) -> None:
+        """For a verb that reads the disk. Unless the line itself names the mirror, it goes on without one."""
+        place = self.with_its_mirror(Arguments([], given.flags))
+        try:
+            for note in transfers.pull(place, None, writes=False).notes if place.mirror else ():
+                print(note)
+        except MirrorError as error:
+            if "--mirror" in given.flags:
+                raise
+            print(f"{error} Going on with what this machine knows.", file=sys.stderr)
 
     def filing(self, place: Options) -> Filing:
         return Filing(place, self._notebook.identity.history)
@@ -82,13 +101,14 @@ class Places:
     def existing_path(self, which: str) -> Path | None:
         """A path of that name wins too."""
         path = run_options.parse_path(which) if which else None
-        if path and _is_a_path(which) and not path.exists():
+        exists = path is not None and (path.exists() or is_kept(path))
+        if path and _is_a_path(which) and not exists:
             raise BadInput(
                 f"There is no {_text.clip(_text.path(path), 300)}. `%train list` shows the checkpoints on disk; give "
                 "it "
                 "the run's `--dir`, if that had one."
             )
-        return path if path and path.exists() else None
+        return path if exists else None
 
     def no_such_run(self, name: str, given: Arguments) -> BadInput:
         place = self.named(Arguments([], given.flags))

@@ -48,12 +48,17 @@ def head(status: Status) -> str:
         alerts.append(
             _alert("paused", "The step has not ended yet. Force gives up on it, and keeps the last checkpoint.")
         )
+    here, there = "checkpoint", ""
+    if mirror := status.mirror:
+        alerts += [_alert("paused", f"The mirror is failing: {mirror.problem}.")] * bool(mirror.problem)
+        here, label = "saved here", '<span class="ik-quiet">in the mirror</span>'
+        there = f'<span title="{escape(mirror.url)}">{label} {summary.mirrored(status)}</span>'
     path = escape(_text.path(status.checkpoint.path)) if status.checkpoint else ""
     return (
         f'<div class="ik-{tone}"><div class="ik-top"><span class="ik-name">{chart.plain(status.name)}</span>'
         f'<span class="ik-state"><span aria-hidden="true">{_SIGNS[tone]}</span>{summary.state(status)}</span>'
-        f'<span class="ik-saved" title="{path}"><span class="ik-quiet">checkpoint</span> '
-        f"{summary.saved(status)}</span></div>"
+        f'<span class="ik-saved" title="{path}"><span class="ik-quiet">{here}</span> '
+        f"{summary.saved(status)}</span>{there}</div>"
         f'<div class="ik-bars">{"".join(map(_bar, status.bars))}</div>'
         f"{_facts(facts, 'ik-facts')}{''.join(alerts)}</div>"
     )

@@ -17,7 +17,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from ... import _log
 from ..._control.runs import Run
-from ..._control.status import Notice, State, Status
+from ..._control.status import Mirrored, Notice, State, Status
 from ..kernel.channel import Channel
 from ..kernel.output import Route
 from ..kernel.tracebacks import Tracebacks
@@ -58,6 +58,7 @@ class Presenter:
         self._drawn: tuple[object, ...] = ()
         self._began = self._drawn_at = self._text_at = time.monotonic()
         self._charts_at = 0.0
+        self._mirror: Mirrored | None = None  # as last drawn; it may change after the run has ended
         self._control.on_notice = self._say
         route.log_file = run._runner.output_file
         if self._control.state._is_live:
@@ -101,12 +102,15 @@ class Presenter:
             if only not in (None, self._control.state):
                 return ""
             is_new, self._announced = self._announced != self._control.transitions, self._control.transitions
-            return self._control.summary if is_new and not self.is_superseded else ""
+            text = self._control.summary if is_new and not self.is_superseded else ""
+            mirror = self._control.mirror if is_new and not self.is_superseded else None
+            is_due = mirror and self._control.state is not State.running
+        return "\n".join(filter(None, [text, mirror.sentence() if mirror and is_due else ""]))
 
     def refresh(self) -> None:
         with self._lock, _log.ignoring(Exception, "drawing the panel"):
             self.route.flush()
-            if not self._is_final:
+            if not self._is_final or (self._control.mirror and self._control.mirror.status() != self._mirror):
                 self._draw(self._control.status())
 
     def close(self) -> None:
@@ -132,7 +136,9 @@ class Presenter:
                 self._wake.get(timeout=0.25)
             while not self._wake.empty():
                 self._wake.get()
-            has_ended = not self._control.state._is_live
+            has_ended = not (
+                self._control.state._is_live or (self._control.mirror and self._control.mirror.is_active())
+            )
             self.refresh()
             with self._lock:
                 if not self._claims:
@@ -173,7 +179,7 @@ class Presenter:
         key = status.state, status.activity, status.wanted, status.checkpoint, self._is_waiting, status.warnings
         has_turned = key[0] != (self._drawn or (State.running,))[0]
         is_urgent = has_turned or key[2:5:2] != self._drawn[2:5:2] or (self._panel and self._panel.was_clicked())
-        if not is_urgent and now - self._drawn_at < _SECONDS_BETWEEN_UPDATES:
+        if not (is_urgent or self._is_final) and now - self._drawn_at < _SECONDS_BETWEEN_UPDATES:
             return
         self._drawn, self._drawn_at = key, now
         if self.route.was_cleared:
@@ -184,6 +190,7 @@ class Presenter:
             self._charts_at = now if with_charts else self._charts_at
             self._panel.update(status, is_waiting=self._is_waiting, with_charts=with_charts)
         self._is_final = not status.state._is_live
+        self._mirror = status.mirror
         self._draw_text(status, now, has_turned)
 
     def _draw_text(self, status: Status, now: float, has_turned: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 
 from ... import _text
@@ -37,10 +38,19 @@ def saved(status: Status) -> str:
     return f"step {status.checkpoint.step:,}{age} · {_text.size(status.checkpoint.size)}"
 
 
+def mirrored(status: Status) -> str:
+    if (mirror := status.mirror) is None:
+        return ""
+    has = f"step {mirror.step:,}" if mirror.step is not None else "none yet"
+    is_sending = status.checkpoint is not None and not mirror.is_current
+    return has + (" · failing" if mirror.problem else " · sending" * is_sending)
+
+
 def line(status: Status) -> str:
     values = [f"{curve.name} {_text.number(curve.last)}" for curve in status.curves[:4]]
     pace = [speed(status), left(status) and f"{left(status)} left"] if status.state is State.running else []
-    return f"{status.name}: " + " · ".join(filter(None, [state(status), status.position, *values, *pace]))
+    there = f"mirror {mirrored(status)}" if status.mirror else ""
+    return f"{status.name}: " + " · ".join(filter(None, [state(status), status.position, *values, *pace, there]))
 
 
 def paragraph(status: Status) -> str:
@@ -49,8 +59,9 @@ def paragraph(status: Status) -> str:
         filter(
             None,
             [
-                line(status),
+                line(dataclasses.replace(status, mirror=None)),
                 f"checkpoint: {saved(status)}{where}",
+                f"mirror: {mirrored(status)} · {status.mirror.url}" if status.mirror else "",
                 best(status) and f"best: {best(status)}",
                 status.error,
             ],
