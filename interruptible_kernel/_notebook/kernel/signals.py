@@ -126,5 +126,10 @@ class Signals:
         return do_shutdown
 
     def _leave(self, seconds: float) -> None:
-        if os.getpid() == self._process and (run := runs.live()) and run.state in (State.running, State.paused):
+        if os.getpid() != self._process:
+            return
+        deadline = time.monotonic() + seconds
+        if (run := runs.live()) and run.state in (State.running, State.paused):
             run._runner.leave(seconds)
+        for mirror in filter(None, (run._control.mirror for run in runs.all_runs())):
+            mirror.wait(lambda: time.monotonic() > deadline or mirror.is_stuck())  # noqa: B023
