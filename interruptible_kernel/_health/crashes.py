@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import faulthandler
 import json
+import math
 import mmap
 import os
 import socket
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,17 +29,23 @@ _SILENT_AFTER = 120.0  # seconds, for a record from another machine, whose proce
 
 
 class Recorder:
-    """Writes the crash record. `step` and the state are written as they change, and the rest once a second."""
+    """Writes the crash record. `step` and the state are written as they change, and the rest once a second.
 
-    def __init__(self, run_folder: Path, about: dict[str, Any], rank: int) -> None:
+    On a mounted drive, all but the state is written only every `pause` seconds.
+    """
+
+    def __init__(self, run_folder: Path, about: dict[str, Any], rank: int, pause: float = 0.0) -> None:
+        self._pause, self._noted_at = pause, -math.inf
         self.folder = folder_of(run_folder, rank)
         self.folder.mkdir(parents=True, exist_ok=True)
+        # Loaders' workers write at every batch, and only the live run reads that.
+        self.probe_folder = Path(tempfile.mkdtemp(prefix="train-probes-")) if pause else self.folder
         identity = {"pid": os.getpid(), "born": psutil.Process().create_time(), "host": socket.gethostname()}
         (self.folder / "run.json").write_text(json.dumps(about | identity | {"kills": resources.out_of_memory_kills()}))
         with open(self.folder / "step", "w+b", buffering=0) as file:
             file.write(bytes(8))
             # Mapped memory survives even SIGKILL, and costs a step no system call.
-            self.step = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
+            self.step = memoryview(bytearray(8) if pause else mmap.mmap(file.fileno(), 8)).cast("q")
         self._fault = open(self.folder / "fault", "w")  # noqa: SIM115
         self._had_handler = faulthandler.is_enabled()
         faulthandler.enable(self._fault, all_threads=True)
@@ -46,7 +54,9 @@ class Recorder:
 
     def note(self, used: Resources, where: str) -> None:
         self._memory = [*self._memory[1 - _SAMPLES :], [used.memory, used.memory_left, used.memory_limit]]
-        self._write("now", {"memory": self._memory, "where": where})
+        if time.monotonic() - self._noted_at >= self._pause:
+            self._noted_at = time.monotonic()
+            self._write("now", {"memory": self._memory, "where": where})
 
     def note_state(self, state: str, checkpoint: str, resume: str) -> None:
         """The line that resumes changes when the run is saved to another folder."""
@@ -59,6 +69,8 @@ class Recorder:
             if (self.folder / "run.json").exists():
                 (self.folder / f"{name}.partial").write_text(json.dumps(contents))
                 os.replace(self.folder / f"{name}.partial", self.folder / f"{name}.json")
+                if self._pause:
+                    (self.folder / "step").write_bytes(self.step)
 
     def note_leaving(self) -> None:
         """The process is being ended on purpose, and may be gone before the run is saved."""
@@ -76,7 +88,8 @@ class Recorder:
             faulthandler.enable(sys.__stderr__)
         self._fault.close()
         self.step = memoryview(bytearray(8)).cast("q")  # the map holds a descriptor
-        clear(self.folder)
+        for folder in {self.probe_folder, self.folder}:
+            clear(folder)
 
 
 def folder_of(run_folder: Path, rank: int) -> Path:

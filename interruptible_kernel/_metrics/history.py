@@ -13,6 +13,7 @@ import itertools
 import math
 import re
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from msgspec import Struct
 
 from .. import _log
 from .._control.status import Curve, Point
+from .._store import mounts
 from .repeated_steps import RepeatedSteps
 
 MOST_POINTS = 240
@@ -92,6 +94,7 @@ class MetricHistory:
         self._length = 0
         self._unwritten: list[str] = []
         self._keeps_rows = True
+        self._pause = self._written_at = 0.0
 
     def write_to(self, path: Path, earlier: Path | None = None) -> None:
         """Start the file, or go on with the rows of `earlier` that the checkpoint knew of."""
@@ -103,13 +106,13 @@ class MetricHistory:
                     copy.writelines(iter(lambda: source.read(2**20), b""))
             with open(path, "ab") as file:
                 self._length = file.truncate(self._length if is_usable else 0)
-            self._path = path
+            self._path, self._pause = path, mounts.pause_between_writes(path)
             if not is_usable:
                 means = [
                     (int(b[1]), name, b[4] / b[5]) for name, series in self._series.items() for b in series.buckets
                 ]
                 self._unwritten = [_HEADER, *(f"{step},{_cell(name)},{mean!r}\n" for step, name, mean in sorted(means))]
-            self.drain()
+            self.flush()
 
     def mend(self) -> None:
         """If the file has been deleted, start it again from what the charts hold."""
@@ -146,6 +149,13 @@ class MetricHistory:
                 self._unwritten.append(
                     "".join([f"{step},{self._cells[name]},{value!r}\n" for step, name, value in rows])
                 )
+            if time.monotonic() - self._written_at >= self._pause:
+                self._write()
+
+    def flush(self) -> None:
+        """On a mounted drive, `drain` writes only now and then."""
+        with self.lock:
+            self.drain()
             self._write()
 
     def curves(self) -> tuple[Curve, ...]:
@@ -168,7 +178,7 @@ class MetricHistory:
             self.saved_at = [*self.saved_at[:: 1 + (len(self.saved_at) >= 40)], step]
 
     def record(self) -> MetricsRecord:
-        self.drain()
+        self.flush()
         with self.lock:
             series = {
                 name: Series([list(bucket) for bucket in one.buckets], one.width, one.last, list(one.not_finite))
@@ -189,6 +199,7 @@ class MetricHistory:
 
     def _write(self) -> None:
         if self._path and self._unwritten:
+            self._written_at = time.monotonic()
             # On a full disk the rows wait; the failed checkpoint is what tells the user.
             with _log.ignoring(OSError, "writing metrics"), open(self._path, "r+b", buffering=0) as file:
                 data = "".join(self._unwritten).encode(errors="replace")

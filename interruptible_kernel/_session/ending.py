@@ -52,7 +52,7 @@ class Ending:
     def _settle(self) -> None:
         history = self._status.metrics
         self._monitor.stop()
-        history.drain()
+        history.flush()
         if history.repeats:
             history.repeats.close()
         self._status.clock.stop()

@@ -15,6 +15,7 @@ from .._control.status import State
 from .._health import diagnosis, resources, stacks, workers
 from .._health.crashes import Recorder
 from .._health.shortage import ShortageMonitor
+from .._store import mounts
 from .._tracing.trace import Trace
 from .stalls import StallDetector
 from .status_updates import StatusUpdater
@@ -55,10 +56,12 @@ class Monitor:
         about = {"name": control.options.name, "resume": resume_line(control.options), "is_resumed": is_resumed}
         # The first checkpoint will tell of a full disk.
         with _log.ignoring(OSError, "starting the crash record"):
-            self.recorder = Recorder(control.options.run_folder, about | {"sources": stacks.cell_sources()}, self._rank)
+            folder, about = control.options.run_folder, about | {"sources": stacks.cell_sources()}
+            pause = mounts.pause_between_writes(folder)
+            self.recorder = Recorder(folder, about, self._rank, pause)
             self.recorder.note(resources.Meter().read(()), "")
             control.on_change.append(self._note_state)
-            self._trace.loaders.probe_folder = self.recorder.folder
+            self._trace.loaders.probe_folder = self.recorder.probe_folder
         self._thread.start()
 
     def stop(self) -> None:
@@ -121,7 +124,7 @@ class Monitor:
         if self.recorder:
             self.recorder.note(used, stacks.describe(stacks.stack_of(self._training)))
             if pids and not self._trace.fetching_since:
-                workers.forget(self.recorder.folder, set(pids))
+                workers.forget(self.recorder.probe_folder, set(pids))
         size = control.checkpoint.size if control.checkpoint else 0
         for shortage in self._shortages.look(used, control.step, control.options.run_folder, size):
             saves = shortage.calls_for_a_checkpoint and control.state is State.running and self._trace.has_stepped

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 _DRIVE_FOLDERS = ("MyDrive", "My Drive", "Shareddrives", "Shared drives")
+_PAUSE = 30.0
 _REMOTE = re.compile(r"fuse(\.(?!.*overlay).*)?|cifs|smb.*|davfs")
 
 
@@ -25,6 +26,11 @@ def drive_of(path: Path) -> Path | None:
 def is_mounted(drive: Path) -> bool:
     """On Colab, code that wrote there before `drive.mount` has left an ordinary folder of that name."""
     return drive.is_dir() and (not drive.is_relative_to("/content") or os.path.ismount(drive.parent))
+
+
+def pause_between_writes(folder: Path) -> float:
+    """In seconds, for files that change all the time."""
+    return _PAUSE if is_remote(folder) else 0.0
 
 
 def is_remote(path: Path) -> bool:
