@@ -9,6 +9,7 @@ from __future__ import annotations
 import difflib
 import enum
 import re
+import zlib
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -17,6 +18,8 @@ from .._store.manifest import CellFacts
 
 _TOKENS = re.compile(r"\d+\.\d*(?:e-?\d+)?|\d+e-?\d+|\w+|\S")
 _ALIKE = 0.5  # the share of its text that an edited cell keeps
+_SHARED = 0.5  # and of its lines that an edited set-up does
+_TEXT = r"\"[^\"\n]*\"|'[^'\n]*'"
 
 
 class Match(enum.IntEnum):
@@ -48,6 +51,7 @@ class Evidence:
     is_named: bool
     present: Collection[str] = ()  # the ids and digests of the notebook's other cells
     earlier: dict[str, EarlierRun] = field(default_factory=dict)  # by owner
+    lines: Collection[str] | None = None  # the digests of all that the kernel has run, if no file tells the notebook
 
 
 def owner_of(attempt: Attempt) -> str:
@@ -89,6 +93,8 @@ def _match(evidence: Evidence, attempts: list[Attempt]) -> Match:
     if ids & {*facts.ids}:
         return Match.SAME_ID
     earlier = evidence.earlier.get(owner_of(attempts[-1]))
+    if not earlier and _is_of_another_notebook(last.facts, evidence):
+        return Match.NO
     is_same_text = any(attempt.about.cell == evidence.digest for attempt in attempts)
     is_elsewhere = any(
         one in evidence.present for one in (ids if facts.ids and ids else {last.cell} - {evidence.digest})
@@ -110,6 +116,19 @@ def _match(evidence: Evidence, attempts: list[Attempt]) -> Match:
         return Match.NO if both_resume else Match.DOUBTFUL
     is_in_hand = is_alike or evidence.is_named or earlier is not None
     return Match.DOUBTFUL if is_in_hand and not (has_finished_here or is_elsewhere) else Match.NO
+
+
+def line_digests(sources: Iterable[str]) -> list[str]:
+    """Of the names in each line that sets something up, so an edited number or text leaves it the same."""
+    lines = [line.partition("#")[0] for source in sources for line in re.sub(_TEXT, "", source).splitlines()]
+    names = [re.findall(r"\b[^\W\d]\w*", line) for line in lines if not re.match(r"\s*([%!]|import |from )", line)]
+    return sorted({f"{zlib.crc32(' '.join(line).encode()) >> 8:06x}" for line in names if line})
+
+
+def _is_of_another_notebook(before: CellFacts, evidence: Evidence) -> bool:
+    """Notebooks with no file share a folder, and many have the same training cell. Their set-ups tell them apart."""
+    recorded = before.set_up_lines.split()
+    return evidence.lines is not None and sum(line in evidence.lines for line in recorded) < _SHARED * len(recorded)
 
 
 def _trains_others(before: CellFacts, now: CellFacts) -> bool:

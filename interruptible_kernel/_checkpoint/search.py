@@ -8,7 +8,7 @@ from pathlib import Path
 from .. import _log, _text
 from .._attempts import selection
 from .._attempts.selection import Found
-from .._control.options import UNNAMED_NOTEBOOK, Options
+from .._control.options import COLAB_NOTEBOOK, UNNAMED_NOTEBOOK, Options
 from .._errors import CheckpointError, DamagedCheckpoint
 from .._store.attempts import Attempt, RunFolder
 from .reading import Checkpoint
@@ -67,6 +67,7 @@ def of_other_notebooks(options: Options, cell: str) -> tuple[list[Attempt], Atte
         latest = attempts[-1]
         # A copy of a notebook is a new experiment. Only one that is gone has been renamed.
         still_exists = latest.about.notebook and (options.folder / latest.about.notebook).exists()
-        if latest.about.cell == cell and (not still_exists or options.notebook == UNNAMED_NOTEBOOK):
+        has_an_id = not latest.about.notebook and latest.folder.parents[1].name.startswith(COLAB_NOTEBOOK)
+        if latest.about.cell == cell and not has_an_id and (not still_exists or options.notebook == UNNAMED_NOTEBOOK):
             return attempts, None
     return [], runs[0][-1] if runs else None

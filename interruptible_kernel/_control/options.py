@@ -18,6 +18,7 @@ from .goal import Goal
 
 DEFAULT_FOLDER = "train_runs"
 UNNAMED_NOTEBOOK = "notebook"
+COLAB_NOTEBOOK = "colab-"  # and its id
 KEEP_ALL = 10**12
 
 _DURATION = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+) *(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?)", re.I | re.A)

@@ -61,13 +61,15 @@ class CellIdentity:
 
         with compiling_again():
             outline, digest = CellOutline(cell.tree, self._shell.user_ns), notebooks.digest_of(cell.tree)
-            made_by = {name: made[1] for name in outline.reached if (made := self._maker(name))}
+            makers = {name: made for name in outline.reached if (made := self._maker(name))}
+        history = self.history
         file = Path(options.notebook_file) if os.path.isfile(options.notebook_file) else None
         facts = CellFacts(
             ids=(self._id,) * bool(self._id),
             outline=outline.rows,
             trains=outline.trains,
-            set_up=made_by,
+            set_up={name: made[1] for name, made in makers.items()},
+            set_up_lines="" if file else " ".join(owners.line_digests({history[n] for n, _ in makers.values()})[:200]),
             resumes=options.resume,
             inode=file.stat().st_ino if file else 0,
         )
@@ -82,8 +84,9 @@ class CellIdentity:
             *(n for one in earlier.values() for n in one.facts.ids),
         }
         attempts = [_with_an_outline(one, digest, outline.in_reach) for one in RunFolder(options.run_folder).attempts()]
+        lines = None if file else set(owners.line_digests(history))
         match, found = owners.candidates(
-            Evidence(facts, digest, options.name != Options.name, present, earlier), attempts
+            Evidence(facts, digest, options.name != Options.name, present, earlier, lines), attempts
         )
         is_sure = len(found) == 1 and match is not Match.DOUBTFUL
         if options.which:
@@ -120,7 +123,8 @@ class CellIdentity:
         control.on_change.append(note_the_result)
 
     def _cell_begins(self, info: object) -> None:
-        given = getattr(info, "cell_id", None)
+        request = getattr(self._shell, "parent_header", None) or {}
+        given = getattr(info, "cell_id", None) or request.get("metadata", {}).get("colab", {}).get("cell_id")
         self._id = given if isinstance(given, str) and _CELL_ID.fullmatch(given) else ""
 
     def _maker(self, name: str) -> tuple[int, str] | None:

@@ -59,6 +59,8 @@ class ChildShell:
 class _Publisher(DisplayPublisher):
     """Sends displays to the kernel."""
 
+    pub_socket = parent_header = topic = None  # Colab's `output.clear()` reads them, and sends by the session
+
     def __init__(self, output: ChildOutput) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self._output = output
@@ -77,11 +79,13 @@ def _forward_widgets(shell: InteractiveShell, output: ChildOutput) -> None:
     """One way only: a bar moves, and a button does nothing."""
 
     def send(socket: object, kind: Any, content: Any = None, *more: object, **keywords: Any) -> None:
-        if isinstance(kind, str) and kind.startswith("comm_"):
+        if isinstance(kind, str) and kind.startswith(("comm_", "clear_output")):
             output.publish(kind, content, keywords.get("metadata"), keywords.get("buffers"))
 
     kernel = getattr(shell, "kernel", None) or _kernel_without_sockets()
     replace_attribute(kernel.session, "send", send)
+    # Colab's `!ls` polls the kernel's input socket, which after a fork never returns.
+    replace_attribute(kernel.session, "recv", lambda *arguments, **keywords: (None, None))
 
 
 def _kernel_without_sockets() -> Any:

@@ -19,11 +19,12 @@ from .._control.advice import while_a_cell_waits
 from .._control.cell import Cell
 from .._control.changes import Change
 from .._control.control import Control
-from .._control.options import Options
+from .._control.options import Options, notebook_folder
 from .._control.runner import Runner
 from .._control.runs import Run
 from .._control.status import State
 from .._errors import BadInput, Interrupted, TrainingError
+from . import hosted
 from .cell_identity import CellIdentity
 from .host import NotebookHost
 from .kernel import figures
@@ -60,7 +61,7 @@ class Notebook:
         self._presenters: dict[Control, Presenter] = {}
         self._questions, self.identity = Questions(), CellIdentity(shell, undo)
         self._switching: Run | None = None  # to the unfinished attempt that it has offered
-        self._finishes_at_once = False
+        self._finishes_at_once = self._has_warned_of_the_disk = False
         self._route: Route | None = None  # for the next run, if no cell starts it
         self._interrupts: Interrupts | None = None  # while a cell takes them
         self._fixes: dict[str, Fixes] = {}  # by the run's name
@@ -87,7 +88,13 @@ class Notebook:
             os.environ.get("JPY_SESSION_NAME"),
         )
         name = next((name for name in names if isinstance(name, str) and name.endswith(".ipynb")), "")
-        return name if os.path.isabs(name) or not name else os.path.abspath(os.path.basename(name))
+        if not name or hosted.is_a_placeholder(name):
+            return ""
+        return name if os.path.isabs(name) else os.path.abspath(os.path.basename(name))
+
+    def folder_name(self) -> str:
+        file = self.file()
+        return notebook_folder(file) if file else hosted.folder_without_a_file(self.namespace.get("__session__"))
 
     @contextlib.contextmanager
     def taking_interrupts(self) -> Iterator[None]:
@@ -127,6 +134,9 @@ class Notebook:
         self.crash_notices.deaths.guard()
         self.crash_notices.remember_folder(options)
         self.identity.note(control)
+        if not self._has_warned_of_the_disk and (text := hosted.warning(options)):
+            self._has_warned_of_the_disk = True
+            print(text, file=sys.stderr, flush=True)
         for other in runs.all_runs():
             other._control.previous_run = None
             self.drop_failure(other)

@@ -43,6 +43,7 @@ class CellFacts(Struct, frozen=True):
     outline: tuple[str, ...] = ()  # its statements up to the end of the training, but for those that only report
     trains: tuple[str, ...] = ()  # the models, optimizers, data and functions that its training names
     set_up: dict[str, str] = field(default_factory=dict)  # for those, a digest of the cell that made each
+    set_up_lines: str = ""  # short digests of those cells' lines, for a notebook that is not a file
     resumes: bool = False  # its line has `--resume`
     follows: str = ""  # the result of another cell, which its model held as it began
     inode: int = 0  # of the notebook's file

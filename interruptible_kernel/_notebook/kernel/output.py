@@ -19,7 +19,7 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 
 from ... import _log, _text
-from ..._patches import override
+from ..._patches import override, replace_attribute
 
 FREE_LINES, FREE_CHARACTERS = 3000, 2_000_000  # shown in full, at any pace
 LINES_A_SECOND, CHARACTERS_A_SECOND = 10, 20_000  # and then
@@ -79,7 +79,7 @@ class Route:
         state = content["data"].get("state", {}) if kind == "comm_msg" else {}
         if "msg_id" in state:  # an Output widget of another process begins or ends capturing
             (self._capturing.add if state["msg_id"] else self._capturing.discard)(content["comm_id"])
-        if kind == "clear_output":
+        if kind == "clear_output" and not content.get("output_tags"):  # with Colab's tags, only those outputs go
             # Inside an Output widget, as under rich's bars, only that widget is cleared.
             outputs = sys.modules["ipywidgets"].Output
             self.was_cleared = not (
@@ -148,6 +148,9 @@ class Router:
                 undo.enter_context(override(stream, self._stream_members(stream, name)))
         if hasattr(shell.display_pub, "pub_socket"):
             undo.enter_context(override(shell.display_pub, self._publisher_members(type(shell.display_pub))))
+        if "google.colab" in sys.modules:
+            session = shell.kernel.session  # type: ignore[attr-defined]
+            undo.enter_context(replace_attribute(session, "send", self._noticing_clears(session.send)))
 
     @contextlib.contextmanager
     def routing(self, route: Route) -> Iterator[None]:
@@ -160,6 +163,19 @@ class Router:
     def _route(self) -> Route | None:
         route: Route | None = getattr(self._local, "route", None)
         return route if route and os.getpid() == self._process else None
+
+    def _noticing_clears(self, send: Callable[..., object]) -> Callable[..., object]:
+        """Colab's `output.clear()` goes round the display publisher."""
+
+        def noticing(*arguments: Any, **keywords: object) -> object:
+            is_a_clear = len(arguments) > 2 and arguments[1] == "clear_output"
+            is_the_routes_own = keywords.get("ident") == b"clear_output"
+            if is_a_clear and not is_the_routes_own and (route := self._route()):
+                route.forward("clear_output", arguments[2])
+                return None
+            return send(*arguments, **keywords)
+
+        return noticing
 
     def _stream_members(self, stream: Any, name: str) -> dict[str, object]:
         base = type(stream)

@@ -42,7 +42,7 @@ class Places:
         file = self._notebook.file()
         name = run_options.check_name(given.words[0]) if given.words else Options.name
         folder = run_options.parse_path(given.flags.get("--dir", self._defaults.dir))
-        return Options(name, folder, run_options.notebook_folder(file), file)
+        return Options(name, folder, self._notebook.folder_name(), file)
 
     def with_its_mirror(self, given: Arguments) -> Options:
         place = self.named(given)
