@@ -34,6 +34,7 @@ class Wake(Struct):
     number: int
     is_urgent: bool  # the run has paused or ended
     is_last: bool = False
+    attempt: str = ""  # the folder of its newest checkpoint, since machines' clocks may differ
 
 
 class Report(Struct, omit_defaults=True):

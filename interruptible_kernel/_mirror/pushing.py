@@ -42,15 +42,15 @@ class Pusher:
         indexes = self._indexes.items()
         return {path.name: entry.step for path, index in indexes for entry in index.checkpoints if not entry.damaged}
 
-    def push_urgent(self, between_blocks: Callable[[], None]) -> None:
-        """The newest checkpoint, its attempt's best, and every record that has changed."""
+    def push_urgent(self, between_blocks: Callable[[], None], current: str = "") -> None:
+        """The current attempt's newest checkpoint, its best, and every record that has changed."""
         self._delete_attempts()
         for local in self._attempts():
             if local.attempt.folder not in self._indexes:
                 self._update(local.attempt.folder)
         for is_newest in (True, False):
             # Chosen anew, since pruning may have taken it during the upload before. Once open, it is safe.
-            while (found := self._urgent(is_newest)) and not self._update(
+            while (found := self._urgent(current, is_newest)) and not self._update(
                 found.attempt.folder, found.entry, between_blocks
             ):
                 between_blocks()
@@ -69,9 +69,10 @@ class Pusher:
     def _attempts(self) -> list[Local]:
         return [one for one in records.local_attempts(self._folder, self._remote.url) if one.is_readable]
 
-    def _urgent(self, is_newest: bool) -> Found | None:
+    def _urgent(self, current: str, is_newest: bool) -> Found | None:
         attempts = [one.attempt for one in self._attempts()]
-        if (latest := selection.latest(attempts)) is None:
+        latest = next((one for one in attempts if one.folder.name == current), None) or selection.latest(attempts)
+        if latest is None:
             return None
         line = selection.leading_to(attempts, latest)
         wanted = line[-1:] if is_newest else [selection.best_among(line, goal_of(latest.about.goal))]

@@ -44,6 +44,7 @@ class Store:
 
     def check(self, *, writes: bool) -> None:
         """Raises unless it can be used. It never makes a bucket, nor a folder where a drive should be."""
+        self._on_progress()
         if self._is_a_folder:
             _check_folder(Path(self.url))
             Path(self.url).mkdir(exist_ok=True) if writes else None
@@ -51,8 +52,9 @@ class Store:
             bucket = self._root.partition("/")[0]
             try:
                 self._files.ls(self._root)
-            except FileNotFoundError:
-                if not self._files.exists(bucket):
+            except FileNotFoundError as error:
+                # Asking for the bucket itself would fail with credentials that are limited to a prefix.
+                if "bucket does not exist" in str(error):
                     raise MirrorError(f"there is no bucket `{bucket}`. Create it, or mend the name") from None
         if writes:
             name = f".check-{secrets.token_hex(4)}"

@@ -19,7 +19,7 @@ from .._control.options import Options
 from .._errors import DamagedCheckpoint, MirrorError
 from .messages import Fetch, Job, Pull, Push, Report, Wake
 
-_ANSWERS_WITHIN = 12.0  # seconds, for a small request
+_ANSWERS_WITHIN = 15.0  # seconds, for a small request
 BLOCK_WITHIN = 300.0  # for 8 MB, on a slow link
 _STARTS_WITHIN = 60.0
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from .. import _text
 from .._control.control import Control
-from .._control.status import Mirrored, Notice, State
+from .._control.status import Mirrored, Notice, State, Written
 from .._errors import MirrorError
 from .messages import Push, Report, Wake
 from .transfers import BLOCK_WITHIN, TransferProcess
@@ -36,7 +36,7 @@ class Uploader:
 
     @property
     def has_a_checkpoint(self) -> bool:
-        return self._control.checkpoint is not None
+        return self._saved() is not None
 
     def close(self) -> None:
         """For when another run takes over the folder."""
@@ -44,9 +44,10 @@ class Uploader:
         self._thread.join()
 
     def status(self) -> Mirrored:
-        saved = self._control.checkpoint
+        saved = self._saved()
         step = self._steps.get(saved.path.parent.name) if saved else None
-        return Mirrored(self._url, step, self._arrived == self._moment(), self._problem)
+        has_it = saved is None or (step is not None and step >= saved.step)
+        return Mirrored(self._url, step, has_it and self._arrived == self._moment(), self._problem)
 
     def wait(self, gives_up: Callable[[], object]) -> None:
         while not (self.status().is_current or gives_up()) and self._thread.is_alive():
@@ -65,7 +66,7 @@ class Uploader:
 
     def sentence(self) -> str:
         with self._lock:
-            status, saved = self.status(), self._control.checkpoint
+            status, saved = self.status(), self._saved()
             if saved is None:
                 return ""
             if status.is_current:
@@ -77,6 +78,11 @@ class Uploader:
             f"It is not in the mirror yet, which has {has}.{why} Keep this machine until the upload has ended"
             f"{'; a line here will say so' * (not self._control.options.command)}."
         )
+
+    def _saved(self) -> Written | None:
+        """Not one from elsewhere, which the run has only been started from."""
+        saved = self._control.checkpoint
+        return saved if saved and saved.path.parent.parent == self._control.options.run_folder else None
 
     def _moment(self) -> object:
         control = self._control
@@ -101,13 +107,14 @@ class Uploader:
                 if self._problem and process.environment != os.environ.copy():  # which may have new credentials
                     return False
                 with control.lock:
-                    moment, state = self._moment(), control.state
+                    moment, state, saved = self._moment(), control.state, self._saved()
                 if moment != told:
                     if not self._asked:
                         process.expect_an_answer()
                     self._number, told, is_last = self._number + 1, moment, not state._is_live
                     self._asked[self._number] = moment
-                    process.send(Wake(self._number, state is not State.running, is_last))
+                    attempt = saved.path.parent.name if saved else ""
+                    process.send(Wake(self._number, state is not State.running, is_last, attempt))
                 try:
                     report = process.receive(BLOCK_WITHIN if self._asked else float("inf"))
                 except MirrorError:

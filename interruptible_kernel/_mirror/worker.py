@@ -136,7 +136,7 @@ class _Uploads:
             if condition():
                 raise Superseded
 
-        self._pusher.push_urgent(lambda: give_way(self._is_overtaken))
+        self._pusher.push_urgent(lambda: give_way(self._is_overtaken), self._round.attempt)
         self._is_failing = False
         self._send(Report(done=self._round.number, steps=self._pusher.steps()))
         while self._pusher.push_another(lambda: give_way(lambda: self._wake is not self._round)):
