@@ -133,6 +133,7 @@ class Uploader:
         for note in report.notes:
             control.tell(note, is_warning=True)
         if report.error:
+            self._steps = self._steps | report.steps
             is_new, self._problem, self._failed_at = not self._problem, report.error, time.monotonic()
             if is_new:
                 control.pass_on(Notice(_outage(self._url, report.error), is_warning=True))

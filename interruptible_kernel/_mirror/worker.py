@@ -6,7 +6,6 @@ a dead mount. So none is ever imported where the user trains. After the kernel's
 
 from __future__ import annotations
 
-import functools
 import json
 import os
 import secrets
@@ -97,6 +96,7 @@ class _Uploads:
         self._job, self._send, self._folder = job, send, Path(job.folder)
         self._kernel = psutil.Process(job.kernel)
         self._wake = self._round = Wake(-1, is_urgent=False)
+        self._pusher: Pusher | None = None
         self._token = secrets.token_hex(8)
         self._orphaned_at = self._worked_at = 0.0
         self._is_failing = False
@@ -119,14 +119,13 @@ class _Uploads:
             except Exception as error:
                 self._is_failing = True
                 if back_off or time.monotonic() - began > _LONGEST_BACK_OFF:  # one quick failure is no outage
-                    self._send(Report(error=explain(error)))
+                    self._send(Report(error=explain(error), steps=self._pusher.steps() if self._pusher else {}))
                 back_off = min(_LONGEST_BACK_OFF, 2 * back_off or 0.25)
                 self._wait(self._is_hurried, back_off)
                 continue
             self._wait(self._is_hurried, began + _BETWEEN_ROUNDS - time.monotonic())
 
-    @functools.cached_property
-    def _pusher(self) -> Pusher:
+    def _new_pusher(self) -> Pusher:
         store = Store(self._job.mirror, self._note_an_answer)
         remote = RemoteRun(store, "/".join(self._folder.parts[-2:]))
         return Pusher(remote, self._folder, lambda note: self._send(Report(notes=[note])))
@@ -136,6 +135,7 @@ class _Uploads:
             if condition():
                 raise Superseded
 
+        self._pusher = self._pusher or self._new_pusher()
         self._pusher.push_urgent(lambda: give_way(self._is_overtaken), self._round.attempt)
         self._is_failing = False
         self._send(Report(done=self._round.number, steps=self._pusher.steps()))

@@ -84,7 +84,7 @@ def test_a_killed_run_whose_disk_is_wiped_resumes_exactly_from_the_bucket(connec
 
 def test_an_outage_is_said_once_and_a_pause_says_what_is_not_there_yet(connected, bucket):
     request = connected.start(f"%%train --every 3 --mirror {bucket.url}\n{loop()}")
-    connected.until(bucket.steps, "the first upload")
+    connected.until(lambda: "in the mirror</span> step" in connected.panel(), "the first upload")
     bucket.fail("refuse")
     request.until_said("is failing")
     connected.until_ticks(10)
