@@ -144,4 +144,5 @@ def _run(job: Job, meanwhile: Callable[[], None] = lambda: None) -> Report:
 
 def _import_path() -> list[str]:
     """The kernel's, but for the working folder, where a file of the user's may have the name of a library."""
-    return [path for path in sys.path if path and path != os.getcwd()] + [str(Path(__file__).parents[2])]
+    ours = str(Path(__file__).parents[2])
+    return [*(path for path in map(os.path.abspath, sys.path) if path == ours or path != os.getcwd()), ours]
