@@ -18,6 +18,7 @@ from .goal import Goal
 
 DEFAULT_FOLDER = "train_runs"
 UNNAMED_NOTEBOOK = "notebook"
+COLAB_NOTEBOOK = "colab-"  # and its id
 KEEP_ALL = 10**12
 
 _DURATION = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+) *(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?)", re.I | re.A)
@@ -47,6 +48,7 @@ class Options:
     folder: Path = Path(DEFAULT_FOLDER)
     notebook: str = UNNAMED_NOTEBOOK
     notebook_file: str = ""
+    mirror: str = ""  # a URL with no credentials, or an absolute path
     resume: bool = False
     source: Path | None = None
     which: str = ""  # `--from best` and the like, until it has been turned into `source`

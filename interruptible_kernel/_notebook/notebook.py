@@ -19,11 +19,12 @@ from .._control.advice import while_a_cell_waits
 from .._control.cell import Cell
 from .._control.changes import Change
 from .._control.control import Control
-from .._control.options import Options
+from .._control.options import Options, notebook_folder
 from .._control.runner import Runner
 from .._control.runs import Run
 from .._control.status import State
 from .._errors import BadInput, Interrupted, TrainingError
+from . import hosted
 from .cell_identity import CellIdentity
 from .host import NotebookHost
 from .kernel import figures
@@ -36,6 +37,7 @@ from .kernel.output import Route, Router
 from .kernel.questions import Questions
 from .kernel.signals import Signals
 from .kernel.tracebacks import Tracebacks
+from .mirrors import Mirrors
 from .panel.presenter import Presenter
 
 if TYPE_CHECKING:
@@ -54,10 +56,12 @@ class Notebook:
         self._signals, self._channel = Signals(shell, undo), Channel(shell, undo)
         self._router, self.tracebacks = Router(shell, undo), Tracebacks(shell, undo)
         self._interference, self.crash_notices = InterferenceWatch(shell, undo), CrashNotices(shell, undo)
+        self.mirrors = Mirrors()
+        self.mirror_given = ""  # on the command line
         self._presenters: dict[Control, Presenter] = {}
         self._questions, self.identity = Questions(), CellIdentity(shell, undo)
         self._switching: Run | None = None  # to the unfinished attempt that it has offered
-        self._finishes_at_once = False
+        self._finishes_at_once = self._has_warned_of_the_disk = False
         self._route: Route | None = None  # for the next run, if no cell starts it
         self._interrupts: Interrupts | None = None  # while a cell takes them
         self._fixes: dict[str, Fixes] = {}  # by the run's name
@@ -84,7 +88,13 @@ class Notebook:
             os.environ.get("JPY_SESSION_NAME"),
         )
         name = next((name for name in names if isinstance(name, str) and name.endswith(".ipynb")), "")
-        return name if os.path.isabs(name) or not name else os.path.abspath(os.path.basename(name))
+        if not name or hosted.is_a_placeholder(name):
+            return ""
+        return name if os.path.isabs(name) else os.path.abspath(os.path.basename(name))
+
+    def folder_name(self) -> str:
+        file = self.file()
+        return notebook_folder(file) if file else hosted.folder_without_a_file(self.namespace.get("__session__"))
 
     @contextlib.contextmanager
     def taking_interrupts(self) -> Iterator[None]:
@@ -105,9 +115,10 @@ class Notebook:
 
     def start(self, cell: Cell, options: Options, *, continues: bool = False) -> Run:
         self._interference.stop_watching()
-        if self._interrupts:
-            raise Interrupted("Interrupted before the run had started. Nothing was changed.")
+        self._end_if_interrupted()
         self._refuse_beside_a_running_one()
+        if options.mirror and not continues:
+            self._prepare_the_mirror(options)
         options = options if continues else self._identified(cell, options)
         self._stop_the_paused_one()
         if (options.resume or options.source) and (earlier := runs.find(options.name)) and earlier.error:
@@ -118,9 +129,14 @@ class Notebook:
         host = NotebookHost(self.namespace, history, self._router, route, self._questions)
         runner = self._new_runner(cell, options, host)
         control = runner.control
+        if options.mirror and runner.is_rank_zero:
+            self.mirrors.follow(control)
         self.crash_notices.deaths.guard()
         self.crash_notices.remember_folder(options)
         self.identity.note(control)
+        if not self._has_warned_of_the_disk and (text := hosted.warning(options)):
+            self._has_warned_of_the_disk = True
+            print(text, file=sys.stderr, flush=True)
         for other in runs.all_runs():
             other._control.previous_run = None
             self.drop_failure(other)
@@ -205,6 +221,7 @@ class Notebook:
         """Pause or stop from a cell, and say there what came of it."""
         with self._presenter(run).claimed() as presenter:
             action()
+            self.mirrors.wait(run._control, lambda: False, is_brief=True)
             presenter.refresh()
             print(presenter.take_summary() or run._control.summary)
 
@@ -234,6 +251,10 @@ class Notebook:
             finally:
                 self._questions.is_waiting = False
                 self._separate_figures()
+            if not (presenter.is_released or self._switching or control.state is State.running):
+                count = len(interrupts)
+                is_brief = count > 0 or control.state in (State.paused, State.failed)
+                self.mirrors.wait(control, lambda: len(interrupts) > count, is_brief=is_brief)
             presenter.refresh()
             if self._switching is run and not control.state._is_live:
                 self._switch()
@@ -309,6 +330,13 @@ class Notebook:
         if summary:
             print(summary, file=sys.stderr if control.divergence else sys.stdout)
         return control.take_value()
+
+    def _end_if_interrupted(self) -> None:
+        if self._interrupts:
+            raise Interrupted("Interrupted before the run had started. Nothing was changed.")
+
+    def _prepare_the_mirror(self, options: Options) -> None:
+        self.mirrors.prepare(options, self._end_if_interrupted)
 
     def _identified(self, cell: Cell, options: Options) -> Options:
         for moved in Filing(options, self.identity.history).settle():

@@ -16,6 +16,8 @@ from .._control import advice
 from .._control.control import Control
 from .._control.status import Divergence, Written
 from .._distributed.ranks import Ranks
+from .._errors import CheckpointError
+from .._mirror import transfers
 from .._store.attempts import Attempt, size_of
 
 
@@ -52,7 +54,16 @@ class _Choice:
             if start and attempt.folder == start.checkpoint.path.parent:
                 self._control.best = selection.best_of(self._attempts, attempt)
                 self._tell_if_diverged(attempt, start.checkpoint.step)
+        self._fetch_the_best()
         return start
+
+    def _fetch_the_best(self) -> None:
+        """`run.best` is a path that the user's own code opens."""
+        if (best := self._control.best) and not best.path.exists():
+            try:
+                transfers.fetch(best.path)
+            except CheckpointError as error:
+                self._warn(f"The best checkpoint is not on this machine. {error}")
 
     def _offer_unfinished_work(self) -> None:
         earlier = next((attempt for attempt in reversed(self._own) if attempt.last), None)
@@ -115,7 +126,7 @@ class _Choice:
 
     def _tell_if_diverged(self, attempt: Attempt, step: int) -> None:
         began = attempt.about.diverged_at
-        if began is not None and step >= began - 1:
+        if began is not None and attempt.is_diverged_at(step):
             good = selection.last_good(self._attempts, attempt, began)
             way_back = advice.way_back(self._options, good.entry.step if good else None, 0)
             self._control.divergence = Divergence(began, f"The loss had diverged at step {began:,}.", way_back)
