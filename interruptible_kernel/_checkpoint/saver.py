@@ -168,7 +168,9 @@ class Saver:
             self._tidy()
 
         self.staging.expect(snapshot.originals)
-        snapshot.originals, self._has_waited = [], False
+        # Without the live tensors, or the last gradients would stay on their device until the file is written.
+        snapshot = dataclasses.replace(snapshot, originals=[], objects={}, tensors=[], weights=[])
+        self._has_waited = False
         self._start(write)
 
     def put_off(self, snapshot: Snapshot) -> HalfStep:
@@ -254,7 +256,7 @@ class Saver:
     def _prove(self, snapshot: Snapshot) -> bool:
         """Data that is unchanged now was unchanged at the safe point, so training need not wait for this."""
         started = time.monotonic()
-        changed = [tracked for tracked in snapshot.unproven if not tracked.is_unchanged()]
+        changed = [tracked for tracked in snapshot.unproven if not tracked.is_unchanged(reads_devices=False)]
         if snapshot.unproven:
             self.schedule.background_cost = time.monotonic() - started
         return not changed

@@ -18,6 +18,7 @@ from .._threading import main_thread
 from .job import Job
 from .link import ChildEnd
 from .relay import Relay
+from .transfer import rank_devices
 
 _TIME_TO_CHECKPOINT = 120.0  # seconds, once the kernel is gone
 
@@ -44,7 +45,9 @@ def train_alone(job: Job, connections: list[Connection], others_ends: list[Conne
 
 
 def train_as_a_rank(job: Job, connections: list[Connection]) -> None:
-    train(job, connections, int(os.environ["LOCAL_RANK"]))
+    rank = int(os.environ["LOCAL_RANK"])
+    rank_devices.become(rank)
+    train(job, connections, rank)
 
 
 def train(job: Job, connections: list[Connection], rank: int) -> None:

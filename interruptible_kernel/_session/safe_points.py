@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from .._checkpoint.saver import Saver
 from .._data.iterator_tracking import TrackedIterator
+from .._devices import backends
 from .._distributed.ranks import Ranks
 from .._metrics.collector import MetricCollector
 from .._recovery.restore_points import RestorePoints
@@ -78,6 +79,7 @@ class SafePoints:
             self._steering.first_step_done()
         progress.step_loop = loop
         self._monitor.note_step(step)
+        self._status.visit_the_devices()
         self._steering.step_done(frame, loop)
         if step >= self._schedule.due_step:
             self._control.attention = True
@@ -94,6 +96,7 @@ class SafePoints:
 
     def pass_done(self, frame: Frame, loop: Loop) -> None:
         self._collector.after_pass(frame, loop, self._control.step)
+        self._status.visit_the_devices()
         self._steering.epoch_done(loop)
 
     def training_ends(self, frame: Frame, loop: Loop, breaking_at: Site | None) -> None:
@@ -150,6 +153,8 @@ class SafePoints:
             ranks.any(is_epoch_due) or (ranks.any(self._schedule.is_due(control.step)) and self._saver.is_free())
         ):
             self._checkpointer.save_periodic()
+        if control.save_error and (failure := backends.failure_of(self._trace.registry.devices())):
+            raise failure  # a pause would be of no use
         stops = "stop" in wanted
         if ranks.any(control.save_error and not control.is_forced) or ("pause" in wanted and not stops):
             if "pause" not in wanted:

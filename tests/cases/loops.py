@@ -423,3 +423,17 @@ for t in range(14):
     learn(model, opt, X[rows], Y[rows])
 # %%
 model, list(unlabelled), list(labelled), list(group)
+
+
+# %% large_data_shuffled_in_each_epoch
+model = mlp()
+opt = torch.optim.SGD(model.parameters(), 0.1)
+# %%
+xs, ys = X.repeat(30, 1), Y.repeat(30)
+for epoch in range(3):
+    order = torch.randperm(len(xs))
+    xs, ys = xs[order], ys[order]
+    for x, y in zip(xs.chunk(2), ys.chunk(2)):
+        learn(model, opt, x, y)
+# %%
+model

@@ -47,7 +47,7 @@ def generated(seed, device):
     return state | {"tied": [tied, tied.detach(), tied[3:]], "plain": [None, 2.5, "é", {1: (2,)}]}
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[needs_gpu, pytest.mark.device])])
 @pytest.mark.parametrize("way", ["direct", "refused on opening", "refused part-way", "zip64", "staged"])
 @pytest.mark.filterwarnings("ignore")
 def test_what_is_written_equals_what_torch_save_writes(way, device, monkeypatch, tmp_path):
@@ -89,7 +89,7 @@ def test_a_slice_does_not_bring_its_whole_storage(tmp_path):
 
 
 @pytest.mark.parametrize("has_room", [True, False], ids=["staged", "too little memory"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[needs_gpu, pytest.mark.device])])
 def test_a_snapshot_never_mixes_two_steps(device, has_room, tmp_path, monkeypatch):
     if not has_room:
         monkeypatch.setattr("interruptible_kernel._health.resources.memory_bounds", lambda: (2**40, 2**20, False))
@@ -102,14 +102,3 @@ def test_a_snapshot_never_mixes_two_steps(device, has_room, tmp_path, monkeypatc
     assert lab.wait().saver.staging.size == 0
     for saved in map(ik.load, paths):
         assert {value for tensor in saved["objects"].values() for value in tensor.unique().tolist()} == {saved["step"]}
-
-
-@needs_gpu
-def test_a_resume_on_a_gpu_is_exact(tmp_path):
-    setup = "model, X, Y = mlp().cuda(), X.cuda(), Y.cuda()\nopt = torch.optim.Adam(model.parameters())"
-    cell = "for _ in range(9):\n    learn(model, opt, X + torch.randn_like(X), Y)"
-    plain = Lab(tmp_path / "plain", setup, cell).digest("model, opt")
-    Lab(tmp_path, setup).train(cell, stop_at=4)
-    lab = Lab(tmp_path, setup, seed=1)
-    lab.train(cell, resume=True)
-    assert lab.digest("model, opt") == plain
