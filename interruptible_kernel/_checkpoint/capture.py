@@ -24,7 +24,7 @@ from .._tracing.baseline import Baseline
 from .._tracing.frames import Frame
 from .._tracing.live_variables import scratch_variables
 from .._tracing.trace import Trace
-from . import inventory, logs
+from . import device_record, inventory, logs
 from .position import Earlier, PositionRecorder
 from .schema import FrameRecord, Record, RunRecord
 from .snapshot import Shard, Snapshot
@@ -66,6 +66,7 @@ class Capture:
 
     def _record(self, frames: list[FrameRecord]) -> Record:
         trace, encoder = self._trace, self._encoder
+        encoder.problems += device_record.problems(encoder.devices, encoder.recurrent)
         return Record(
             **msgspec.structs.asdict(self._run),
             frames=frames,
@@ -80,6 +81,7 @@ class Capture:
             logs=encoder.variable("a log", logs.capture(logs.of_the_run(trace.frame.stack(), self._baseline))),
             problems=list(dict.fromkeys(encoder.problems)),
             obstacles=list(dict.fromkeys(trace.unrepeatable + self._position.obstacles)),
+            devices=device_record.capture(encoder.devices),
             python=closures.PYTHON,
             wants_to_finish=trace.finish.is_waiting,
             finished_early_at=trace.finish.step,

@@ -21,6 +21,7 @@ from .._state.graph.nodes import REQUIRED, Node, Saved, SavedPosition, SavedStat
 from .._state.settings import Setting
 from .._state.tuning_record import TuningRecord
 from .._tracing.frames import Role
+from .device_record import DeviceRecord
 
 RANKS = "number of ranks"
 NOT_DATA = ("code", "ignored", "input", "opaque", "iterator", "file")  # kinds of node that `ik.load` leaves out
@@ -133,6 +134,7 @@ class Record(RunRecord, kw_only=True):
     problems: list[str]  # why a resume would be approximate
     obstacles: list[str]  # why it would be refused
     logs: Saved = None
+    devices: DeviceRecord | None = None
     python: str = ""
     replicas: dict[str, DdpRecord] = msgspec.field(default_factory=dict)
     breaking_at: int | None = msgspec.field(name="break", default=None)

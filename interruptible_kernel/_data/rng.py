@@ -59,7 +59,6 @@ class RandomState:
         for name, count in states.items():
             if name.startswith(_WORKERS):
                 self._repeat_passes(name.removeprefix(_WORKERS), int(count))
-        randomness.wake(states)
         randomness.restore(states, self.generators())
 
     def reaches_weights(self, roots: dict[str, object]) -> bool:

@@ -26,7 +26,7 @@ def patches(module: ModuleType) -> dict[tuple[type, str], Replacement]:
     ) -> object:
         def state() -> dict[str, Any]:
             callbacks = [callback for callback in learn.cbs if "Progress" not in type(callback).__name__]
-            counters = Attributes(learn, "train_iter pct_train smooth_loss final_record")
+            counters = Attributes(learn, "train_iter pct_train smooth_loss final_record scaler")
             return {"learn": learn, "opt": learn.opt, "callbacks": callbacks, "counters": counters}
 
         run, all_batches = start(state), learn.all_batches

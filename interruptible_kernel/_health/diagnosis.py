@@ -126,9 +126,20 @@ def explain_hang(workers: list[WorkerReport]) -> Diagnosis | None:
     return Diagnosis(observed, cause, f"{_DOCTOR} tries other worker settings.") if workers else None
 
 
+def of_a_lost_device(failure: BaseException) -> Diagnosis:
+    """For an error after which the GPU refuses all work."""
+    said = _text.clip(str(failure).strip().partition("\n")[0], 200)
+    late = "The GPU reports late, so the fault may be in a line before the one that is marked"
+    if "assert" in said:
+        cause = f"an index out of range, such as a label beyond the classes or a token beyond the embedding. {late}."
+    else:
+        cause = f"a kernel has read or written outside its tensors, or the driver has failed. {late}."
+    return Diagnosis(said, cause, "the same batch on the CPU, or `CUDA_LAUNCH_BLOCKING=1`, gives the very line.")
+
+
 def _out_of_memory(error: BaseException, said: str) -> Diagnosis | None:
     smaller = "a smaller batch, with gradient accumulation to make up for it"
-    if re.search(r"(CUDA|HIP|MPS backend)( error:)? out of memory", str(error)):
+    if re.search(r"(CUDA|HIP|XPU|NPU|MPS backend)( error:)? out of memory", str(error)):
         advice = f"{smaller}; autocast; `torch.no_grad()` round evaluation; `loss.item()` in running sums."
         return Diagnosis(said, "the GPU's memory is full.", advice)
     if isinstance(error, MemoryError) or re.search(r"can't allocate memory|not enough memory|MemoryError", str(error)):

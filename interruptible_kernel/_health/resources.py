@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -71,7 +70,7 @@ class Meter:
         self._private_read = time.monotonic() if is_due else self._private_read
         limit, left, is_container = memory_bounds()
         return Resources(
-            cpu / 100, self._cores, memory + sum(private.values()), limit, left, is_container, len(workers), _gpu()
+            cpu / 100, self._cores, memory + sum(private.values()), limit, left, is_container, len(workers)
         )
 
 
@@ -132,12 +131,3 @@ def _counts(path: Path) -> dict[str, int]:
         return {name: int(count) for name, count in (line.split() for line in path.read_text().splitlines())}
     except (OSError, ValueError):
         return {}
-
-
-def _gpu() -> tuple[int, int] | None:
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.cuda.is_initialized():
-        return None
-    devices = [index for index in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(index)]
-    used = sum(torch.cuda.memory_reserved(index) for index in devices)
-    return (used, sum(torch.cuda.get_device_properties(index).total_memory for index in devices)) if devices else None

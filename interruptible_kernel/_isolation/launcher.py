@@ -17,6 +17,7 @@ import torch
 
 from .. import _log
 from .._control.threads import block_sigint
+from .._devices import backends
 from . import agent, child
 from .job import Job
 from .link import KernelEnd
@@ -28,13 +29,12 @@ _TIME_TO_EXIT = 5.0  # seconds
 def choose_start_method(asked: str) -> str:
     if asked:
         return asked
-    has_started = torch.cuda.is_initialized() or (
-        torch.distributed.is_available() and torch.distributed.is_initialized()
-    )
+    has_started = backends.started() or (torch.distributed.is_available() and torch.distributed.is_initialized())
     is_refused = multiprocessing.get_start_method(allow_none=True) == "spawn"
     if sys.platform != "linux" or has_started or is_refused or {"jax", "tensorflow"} & sys.modules.keys():
         return "spawn"
-    return "fork" if not torch.cuda.device_count() or fork_can_train() else "spawn"
+    has_devices = any(getattr(one, "device_count", int)() for one in backends.modules().values())
+    return "fork" if not has_devices or fork_can_train() else "spawn"
 
 
 def fork_can_train() -> bool:
@@ -47,7 +47,7 @@ def fork_can_train() -> bool:
             signal.alarm(10)
             with torch.enable_grad():
                 torch.ones(1, requires_grad=True, device="cpu").sum().backward()
-            os._exit(bool(torch.cuda._is_in_bad_fork()))
+            os._exit(any(getattr(one, "_is_in_bad_fork", bool)() for one in backends.modules().values()))
         finally:
             os._exit(1)
     return os.waitpid(pid, 0)[1] == 0

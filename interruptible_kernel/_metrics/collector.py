@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .. import _log
 from .._errors import TrainingError
 from .._source.sites import Site, dotted, last_name
 from .._state.object_registry import ObjectRegistry
@@ -41,7 +42,11 @@ def as_metric(value: Any) -> Any:
             return number
         if value.numel() != 1 or value.is_complex() or value.is_meta:
             return None
-        return float(value.item()) if value.is_cpu else value.detach().reshape(()).to(torch.float32, copy=True)
+        if value.is_cpu:
+            return float(value.item())
+        with _log.ignoring(RuntimeError, "copying a metric on a device, whose failure the user's next line meets too"):
+            return value.detach().as_subclass(torch.Tensor).reshape(()).to(torch.float32, copy=True)
+        return None
     try:
         is_number = issubclass(cls, numbers.Real) or (
             hasattr(cls, "item") and hasattr(cls, "shape") and value.shape == ()

@@ -1,7 +1,7 @@
 """A run's metrics: all of them in a CSV file, and a summary of fixed size for the charts.
 
-The training thread only appends to a queue. The monitor empties it, which is also when numbers on a GPU
-are fetched, many at once, so that no step waits for the device.
+The training thread appends to a queue, and the monitor empties it. Numbers on a GPU hold the queue up until the
+training thread has fetched them, which it does a few times a second, and without waiting for the device.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec import Struct
@@ -23,6 +23,9 @@ from msgspec import Struct
 from .. import _log
 from .._control.status import Curve, Point
 from .repeated_steps import RepeatedSteps
+
+if TYPE_CHECKING:
+    from .fetching import Fetch, Row
 
 MOST_POINTS = 240
 MOST_CURVES = 24
@@ -92,6 +95,10 @@ class MetricHistory:
         self._length = 0
         self._unwritten: list[str] = []
         self._keeps_rows = True
+        self.fetcher = threading.current_thread()  # the only one that may touch a device
+        self.is_held_up = False  # by numbers on a device
+        self._fetch: Fetch | None = None
+        self._arrived: list[Row] = []
 
     def write_to(self, path: Path, earlier: Path | None = None) -> None:
         """Start the file, or go on with the rows of `earlier` that the checkpoint knew of."""
@@ -130,9 +137,31 @@ class MetricHistory:
         with self.lock:
             return self._path, "".join(self._unwritten)
 
-    def drain(self) -> None:
+    def fetch(self, *, waits: bool = False) -> list[Row]:
+        """Only for the fetcher. Return the rows that have arrived, which the next `drain` takes in."""
+        if not self.lock.acquire(blocking=waits):
+            return []
+        try:
+            rows = self._collect(waits)
+            if self._fetch is None and any(type(row[2]) is not float for row in list(self.queue)):
+                self._start_fetching()
+                rows += self._collect(waits)
+            self.is_held_up = self._fetch is not None
+            return rows
+        finally:
+            self.lock.release()
+
+    def drain(self, *, waits: bool = True) -> None:
+        """In the fetcher's thread it `waits` for all. In another it stops at the first number that is on a device."""
         with self.lock:
-            rows = _as_numbers([self.queue.popleft() for _ in range(len(self.queue))])
+            if waits and threading.current_thread() is self.fetcher:
+                self.fetch(waits=True)
+            rows, self._arrived, queue = self._arrived, [], self.queue
+            for _ in range(0 if self._fetch else len(queue)):
+                if type(queue[0][2]) is not float:
+                    self.is_held_up = True
+                    break
+                rows.append(queue.popleft())  # type: ignore[arg-type]
             for step, name, value in rows:
                 series = self._series.get(name) or self._start(name)
                 if self.on_loss and _is_a_loss(name):
@@ -182,6 +211,23 @@ class MetricHistory:
             self._series |= record.series
             self._length, self._curves = record.length, None
             self.saved_at, self.resumed_at = [*record.saved, step], [*record.resumed, step]
+
+    def _start_fetching(self) -> None:
+        from . import fetching  # which imports torch
+
+        if not fetching.is_held_up(self.queue[0]):
+            with _log.ignoring(RuntimeError, "fetching metrics from a device, whose failure the run reports"):
+                self._fetch = fetching.Fetch([self.queue.popleft() for _ in range(len(self.queue))])
+
+    def _collect(self, waits: bool) -> list[Row]:
+        fetch, self._fetch, rows = self._fetch, None, []
+        with _log.ignoring(RuntimeError, "fetching metrics from a device, whose failure the run reports"):
+            if fetch and (waits or fetch.has_arrived()):
+                rows = fetch.rows()
+            else:
+                self._fetch = fetch
+        self._arrived += rows
+        return rows
 
     def _start(self, name: str) -> Series:
         self._cells[name] = _cell(name)
@@ -236,16 +282,3 @@ def _cell(name: str) -> str:
     """A spreadsheet would run a name such as `=1+1`."""
     text = f"'{name}" if name.startswith(_FORMULA) else name
     return '"' + text.replace('"', '""') + '"' if not text.isprintable() or any(c in text for c in '",;') else text
-
-
-def _as_numbers(rows: list[tuple[int, str, Any]]) -> list[tuple[int, str, float]]:
-    on_devices = collections.defaultdict(list)
-    for place, (_, _, value) in enumerate(rows):
-        if type(value) is not float:
-            on_devices[value.device].append(place)
-    for places in on_devices.values():
-        import torch
-
-        for place, number in zip(places, torch.stack([rows[place][2] for place in places]).tolist(), strict=True):
-            rows[place] = (*rows[place][:2], number)
-    return rows

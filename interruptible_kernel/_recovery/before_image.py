@@ -7,7 +7,6 @@ A large tensor that is changed through `.data`, and not in its first values, goe
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import weakref
@@ -16,6 +15,8 @@ from typing import Any
 
 import torch
 
+from .. import _log
+from .._devices import transfers
 from .._replay.undo import restorer_of
 from .._state import fingerprint
 from .._state.checksum import checksum, is_on_disk
@@ -183,40 +184,79 @@ class BeforeImage:
         return fits
 
 
+class _Group:
+    """Parts of tensors of one device and type. A GPU's are copied to main memory, and nothing waits for that."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self.parts: list[torch.Tensor] = []
+        self._copies: list[torch.Tensor] = []
+        self._is_remote = transfers.has_its_own_memory(device)
+        self._transfer: transfers.Transfer | None = None
+
+    def add(self, tensor: torch.Tensor, part: torch.Tensor) -> None:
+        self.tensors.append(tensor)
+        self.parts.append(part)
+        if not self._is_remote:
+            self._copies.append(torch.empty_like(part))
+
+    def copy(self) -> None:
+        if not self._is_remote:
+            torch._foreach_copy_(self._copies, self.parts)
+            return
+        self._transfer, self._copies = None, []
+        with _log.ignoring(RuntimeError, "copying from a device, whose failure the user's next line meets too"):
+            self._transfer = transfers.Transfer(self.parts)
+
+    def copies(self) -> list[torch.Tensor]:
+        if self._transfer:
+            pieces = self._transfer.values().split([part.numel() for part in self.parts])
+            self._copies = [piece.view(part.shape) for piece, part in zip(pieces, self.parts, strict=True)]
+            self._transfer = None
+        return self._copies
+
+    def changed(self) -> list[int]:
+        """The places of the parts that differ from their copies."""
+        copies = [copy.reshape(-1) for copy in self.copies()]
+        if self._is_remote:
+            now = transfers.Transfer(self.parts).values()
+        else:
+            now = torch.cat([part.reshape(-1) for part in self.parts])
+        if len(copies) == len(self.parts) and _are_the_same(now, torch.cat(copies)):
+            return []
+        pairs = zip(now.split([part.numel() for part in self.parts]), copies, strict=True)
+        return [place for place, (part, copy) in enumerate(pairs) if not _are_the_same(part, copy)]
+
+
 class _Tensors:
     """Copies of parts of many tensors, renewed with one call for each device and type."""
 
     def __init__(self) -> None:
-        self._groups: dict[object, tuple[list[torch.Tensor], list[torch.Tensor], list[torch.Tensor]]]
-        self._groups = collections.defaultdict(lambda: ([], [], []))
+        self._groups: dict[object, _Group] = {}
 
     def add(self, tensor: torch.Tensor, part: torch.Tensor) -> None:
-        tensors, parts, copies = self._groups[part.device, part.dtype]
-        tensors.append(tensor)
-        parts.append(part)
-        copies.append(torch.empty_like(part))
+        if (key := (part.device, part.dtype)) not in self._groups:
+            self._groups[key] = _Group(part.device)
+        self._groups[key].add(tensor, part)
 
     def copy(self) -> None:
-        for _, parts, copies in self._groups.values():
-            torch._foreach_copy_(copies, parts)
+        for group in self._groups.values():
+            group.copy()
 
     def exchange(self) -> None:
         """Only what differs is written, since the rest may lie in memory that is read-only."""
-        for _, parts, copies in self._groups.values():
-            for part, copy in zip(parts, copies, strict=True):
-                if not _are_the_same(part, copy):
-                    now = part.clone()
+        for group in self._groups.values():
+            for part, copy in zip(group.parts, group.copies(), strict=True):
+                if not _are_the_same(now := part.to(copy.device, copy=True), copy):
                     part.copy_(copy)
                     copy.copy_(now)
 
     def changed(self) -> list[torch.Tensor]:
         found = []
-        for tensors, parts, copies in self._groups.values():
-            is_same = _are_the_same(torch.cat(parts), torch.cat(copies))
-            for tensor, part, copy in zip(tensors, parts, copies, strict=True):
-                if (part.numel() and tensor.data_ptr() != part.data_ptr()) or not (
-                    is_same or _are_the_same(part, copy)
-                ):
+        for group in self._groups.values():
+            places = set(group.changed())
+            for place, (tensor, part) in enumerate(zip(group.tensors, group.parts, strict=True)):
+                if place in places or (part.numel() and tensor.data_ptr() != part.data_ptr()):
                     found.append(tensor)
         return found
 

@@ -11,7 +11,7 @@ from .._errors import BadInput
 from .._state.codecs.table import new_restorer
 from .._state.graph.nodes import Node, Saved
 from .._state.graph.report import ResumeReport
-from .._state.graph.restorer import MISSING
+from .._state.graph.restorer import MISSING, Restorer
 from .._state.object_registry import ObjectRegistry, maker
 from .._state.objects import kinds, values
 from .._state.objects.kinds import Kind
@@ -37,6 +37,7 @@ def load_variables(
     cell, wanted = saved_state.record.frames[0].variables, chosen or _variables(saved_state, namespace)
     restorer, loaded = new_restorer(saved_state.graph, registry, report), {}
     restorer.strict, restorer.is_resuming = strict, is_resuming
+    note_devices(restorer, saved_state, ())
     restorer.begin()
     for name, saved in wanted.items():
         is_setting = name in saved_state.record.initial and same(saved, saved_state.record.initial[name])
@@ -56,6 +57,14 @@ def load_variables(
     restorer.commit()
     namespace.update((name, value) for name, value in loaded.items() if value is not MISSING and name.isidentifier())
     return [name for name, value in loaded.items() if value is not MISSING]
+
+
+def note_devices(restorer: Restorer, saved_state: SavedState, assigned: Collection[str]) -> None:
+    """Tell it which devices the notebook names. The variables that the cell has `assigned` say nothing yet."""
+    frames = saved_state.record.frames
+    restorer.moves.note_code(row[1] for frame in frames for row in frame.outline)
+    saved = {name: one for name, one in frames[0].variables.items() if name not in assigned}
+    restorer.moves.note_names(saved, restorer.registry.namespace)
 
 
 def choices(found: Checkpoint, namespace: dict[str, object]) -> dict[str, Saved]:

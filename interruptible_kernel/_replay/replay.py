@@ -99,6 +99,7 @@ class Replay:
         if record.obstacles:
             raise ResumeRefused(f"This run cannot be re-entered: {record.obstacles[0]}.")
         self._plan(cell, 0)
+        self.state.prepare_devices(self._baseline.bound)
         self._set_up.check_set_up()
         self._set_up.find_edits(cell, self._baseline, history)
         self._edits.note_set_up(cell)

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-import torch
-
-from .._checkpoint import logs
+from .._checkpoint import device_record, logs
 from .._checkpoint.reading import SavedState
 from .._checkpoint.schema import LoopRecord, SeenRecord
 from .._data.iterator_tracking import IteratorPosition
 from .._data.loader_watch import Pass
+from .._devices import backends
 from .._state import value_snapshot
 from .._state.codecs.table import new_encoder, new_restorer
 from .._state.graph.compare import Comparison
 from .._state.graph.decoder import Decoder
+from .._state.graph.graph import Graph
+from .._state.graph.moves import Moves
 from .._state.graph.nodes import Node, Saved, SavedPosition
 from .._state.graph.report import ResumeReport
 from .._state.graph.restorer import MISSING
+from .._state.object_registry import maker
 from .._state.objects import kinds, randomness
 from .._state.objects.kinds import Kind
+from .._state.objects.randomness import States
 from .._state.objects.stateless import is_a_figure
 from .._state.settings import same, setting
 from .._text import clip
@@ -29,8 +32,21 @@ from .._tracing.fit_frame import FitFrame
 from .._tracing.frames import Frame, Loop
 from .._tracing.temporary_folders import SavedFolders
 from .._tracing.trace import Trace
+from .loading import note_devices
 
 SAME_DATA = "Seed any split, and keep the files and variables that it reads as they were"
+
+
+class _PlacingDecoder(Decoder):
+    """For earlier values of variables, whose tensors have to be where the code expects them."""
+
+    def __init__(self, graph: Graph, moves: Moves, live: object, name: str) -> None:
+        super().__init__(graph)
+        self._moves, self._live, self._name = moves, live, name
+
+    def _node(self, node: Node, depth: int) -> Any:
+        value = super()._node(node, depth)
+        return value.to(self._moves.device(node, self._live, self._name)) if node["kind"] == Kind.TENSOR else value
 
 
 class ReplayState:
@@ -43,6 +59,16 @@ class ReplayState:
         self._trace, self._registry = trace, trace.registry
         self._decoder = Decoder(saved_state.graph)
         self._restored: list[dict[str, object]] = []
+        # These statements run again without their random state, so what they make need not be what they made.
+        entries = (entry for frame in saved_state.record.frames for entry in frame.entries)
+        self._loosely_run = {str(entry.serial) for entry in entries if not (entry.early or entry.built)}
+
+    def prepare_devices(self, assigned: Collection[str]) -> None:
+        note_devices(self.restorer, self.saved_state, assigned)
+        self.restorer.moves.update(is_resuming=True)
+        moved = self.restorer.moves.moved
+        given_up = {name.partition(":")[0] for name in moved} - {device.type for device in moved.values()}
+        randomness.wake(name for name in self.saved_state.record.random if name.partition(":")[0] not in given_up)
 
     def prepare_workers(self) -> None:
         rng = self._trace.rng
@@ -69,15 +95,16 @@ class ReplayState:
             if tracked and tracked.get() is not None and tracked.get() is not kinds.unwrapped(live):
                 live = tracked.get()
             is_gone = bool(record.origin) and tracked is None  # the name may hold what an earlier pass left
-            if record.value is not None and (is_source or not record.fresh or live is MISSING or is_gone):
+            is_a_guess = tracked is not None and not tracked.editable and maker(tracked.origin) in self._loosely_run
+            if record.value is not None and (is_source or not record.fresh or live is MISSING or is_gone or is_a_guess):
                 values[name] = self.restorer.resolve(record.value, live, name)
             elif live is not MISSING or record.past:
                 values[name] = live
         self.restorer.commit()
         for name, value in values.items():
-            earlier = self._decoder.decode(seen[name].past)
+            earlier = _PlacingDecoder(self.saved_state.graph, self.restorer.moves, value, name).decode(seen[name].past)
             if earlier and (earlier[0] == "is" or is_source or not seen[name].fresh):
-                values[name] = value_snapshot.roll_back(earlier, value)
+                values[name] = value_snapshot.roll_back(earlier, value, self.restorer.moves.renamed, name)
         frame.assign(self._with_edits(frame, values))
         for name, record in seen.items():
             if (
@@ -155,10 +182,21 @@ class ReplayState:
                 self.report.reasons += [
                     f"the {name} are not the ones that the run had" for name in frame.replaced(values)
                 ]
-        for before, now in self.restorer.placer.devices.items():
-            if torch.device(before) != now:
-                self.report.reasons.append(f"tensors were on {before} and are now on {now}")
         randomness.restore(states, randomness.global_generators())
+        self._arrive_on_the_devices(states)
+
+    def _arrive_on_the_devices(self, states: States) -> None:
+        moves, record, generators = self.restorer.moves, self.saved_state.record.devices, backends.generators()
+        self.report.reasons += [f"tensors were on {name} and are now on {now}" for name, now in moves.moved.items()]
+        for name, now in moves.moved.items():
+            if name in states and name.startswith(f"{now.type}:"):
+                randomness.restore({str(now): states[name]}, generators)
+        if record:
+            places = {name: moves.place_of(name) for name in record.cards}
+            self.report.reasons += device_record.differences(record, places)
+            self.report.notes += device_record.notes(places)
+            for name in set(record.current) - moves.moved.keys():
+                backends.make_current(places[name])
 
     def note_empty_figures(self, frames: list[Frame]) -> None:
         """Those that the loops draw on, and that the way back has just made anew."""

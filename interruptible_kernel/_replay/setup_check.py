@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from .._checkpoint.reading import SavedState
 from .._checkpoint.schema import RANKS, FrameRecord, machine
+from .._devices import backends
 from .._source.assignments import is_computed
 from .._state.checksum import checksum
 from .._state.graph.decoder import Decoder
@@ -68,7 +69,9 @@ class SetUpCheck:
             if same(before, now):
                 continue
             may_be_drawn = not isinstance(now, str) and name not in lengths and not self.has_other_ranks
-            if before is None and self._was_never_set(name):
+            if backends.parse(before) and backends.parse(now):
+                cell.edits[name] = before, now  # the move of the tensors is reported
+            elif before is None and self._was_never_set(name):
                 cell.edits[name] = before, self._registry.namespace[name]
                 self.report.edit(name, before, now, is_length=True)
             elif may_be_drawn and name in self.report.unedited and not is_typed(before, now):

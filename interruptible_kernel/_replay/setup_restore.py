@@ -89,6 +89,7 @@ class DrawRestorer:
             if _holds(leaf, piece):
                 continue  # it shares its memory with one that is back already
             restorer.begin()
+            restorer.moves.follow(leaf.value, graph.node(piece.value))
             value = restorer.resolve(piece.value, MISSING, leaf.paths[0])
             restorer.commit()
             for kept in (leaf.value, *(owner for owner, _ in leaf.holders if owner is not self._draws.namespace)):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from .._checkpoint.saver import Saver
-from .._control import summaries, threads
+from .._control import advice, summaries, threads
 from .._control.status import State
+from .._devices import backends
 from .._errors import TrainingError
+from .._health import diagnosis
 from .._tracing.protocols import Unwind
 from .._tracing.trace import Trace
 from .checkpointer import Checkpointer
@@ -43,11 +45,31 @@ class Ending:
         control.fail_with(threads.without_our_frames(outcome))
         if isinstance(outcome, TrainingError):
             return State.failed, ""
+        if failure := backends.failure_of(trace.registry.devices()):
+            return State.failed, self._of_a_lost_device(failure, is_saved=is_saved)
         stays_in_memory = not (is_saved or control.options.is_isolated or control.options.command)
         if errors and stays_in_memory and (snapshot := errors.half_step_of(outcome)):
             control.half_step = self._saver.put_off(snapshot)
         explanation, problem = self._monitor.explain(outcome), errors.problem if errors else ""
         return State.failed, summaries.failed(control, explanation, is_saved=is_saved, problem=problem)
+
+    def _of_a_lost_device(self, failure: RuntimeError, *, is_saved: bool) -> str:
+        control, options = self._control, self._control.options
+        control.save_error = None  # it could only repeat the failure
+        kept = f"What was on the GPU is lost. {advice.last_checkpoint(control.checkpoint)}"
+        then = f"continue with `{advice.resume_line(options)}`" if control.checkpoint else "run this cell again"
+        if options.is_isolated or options.command:
+            what_now = f"After a fix, {then}."
+        else:
+            what_now = f"The kernel has to be restarted to use the GPU again. After a fix and the set-up, {then}."
+        return "\n".join(
+            [
+                f"Failed at step {control.step:,}.",
+                str(diagnosis.of_a_lost_device(failure)),
+                f"Saved {control.checkpoint}, so no training is lost." if is_saved else kept,
+                what_now,
+            ]
+        )
 
     def _settle(self) -> None:
         history = self._status.metrics

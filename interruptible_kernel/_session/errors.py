@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 from .. import _log, _text
 from .._checkpoint.snapshot import Snapshot
+from .._devices import backends
 from .._recovery.restore_point import RestorePoint
 from .._recovery.restore_points import RestorePoints
 from .._source.sites import dotted, walk_scope
@@ -54,7 +55,7 @@ class ErrorSaver:
         if (point is None and loop is not self._trace.step) or _may_be_caught(error, frame):
             return
         self._met, self._is_saved, self._half_step = error, False, None
-        if self._checkpointer.has_the_loop_end():
+        if self._checkpointer.has_the_loop_end() or backends.failure_of(self._trace.registry.devices()):
             return
         with _log.ignoring(Exception, "saving as an error leaves the loop"):  # the user's error matters more
             self._status.note_position(frame, self._trace.waited)

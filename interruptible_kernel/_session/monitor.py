@@ -50,7 +50,7 @@ class Monitor:
             self.recorder.step[0] = step
 
     def start(self) -> None:
-        control = self._control
+        control, self._status.metrics.fetcher = self._control, self._training
         is_resumed = control.options.resume and not control.options.source
         about = {"name": control.options.name, "resume": resume_line(control.options), "is_resumed": is_resumed}
         # The first checkpoint will tell of a full disk.

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import threading
 
+from .. import _log
 from .._control.control import Control
 from .._control.status import Bar, Curve
+from .._devices import backends
 from .._health.resources import Resources
 from .._metrics.history import MetricHistory
 from .._metrics.progress import Clock, Progress
@@ -21,6 +24,20 @@ class StatusUpdater:
         self.metrics, self.clock, self.progress = metrics, Clock(), Progress()
         self._control, self._trace = control, trace
         self._lock = threading.RLock()
+        self._gpu: tuple[int, int] | None = None
+        self._wants_memory, self._has_devices = True, False
+
+    def visit_the_devices(self) -> None:
+        """The training thread reads there what the monitor must not. It is called for each step, and never waits."""
+        metrics, pauses_on_nan = self.metrics, self._control.options.pauses_on_nan
+        if metrics.is_held_up or (pauses_on_nan and self._has_devices):
+            arrived = metrics.fetch()
+            if pauses_on_nan and not all(math.isfinite(value) for _, _, value in arrived):
+                metrics.drain(waits=False)
+        if self._wants_memory:
+            self._wants_memory, self._has_devices = False, bool(backends.started())
+            with _log.ignoring(RuntimeError, "reading how much of a device's memory is in use"):
+                self._gpu = backends.memory()
 
     def update(self, *, with_curves: bool = True) -> None:
         trace, progress, metrics = self._trace, self.progress, self.metrics
@@ -57,5 +74,6 @@ class StatusUpdater:
             self._control.latest = dataclasses.replace(self._control.latest, abandoned=curves)
 
     def note_resources(self, used: Resources) -> None:
+        used, self._wants_memory = dataclasses.replace(used, gpu=self._gpu), True
         with self._lock:
             self._control.latest = dataclasses.replace(self._control.latest, resources=used)

@@ -11,12 +11,14 @@ import mmap
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from zlib_ng import zlib_ng
 
 from .. import _log
+from .._devices import sums
 from . import fingerprint, iterator_insides
 from .objects import kinds, members, native, randomness, sharded, values
 from .objects.kinds import Kind
@@ -27,13 +29,23 @@ _BLOCK = 2**26
 _ITEMS_AT_ONCE = 4096
 
 
-def checksum(value: object) -> int | None:
+@dataclass
+class DeviceUse:
+    """How a checksum treats tensors on an accelerator, and whether it has met one."""
+
+    is_allowed: bool = True
+    sums_there: bool = False  # far quicker, and comparable only with another such checksum
+    has_met_one: bool = False
+
+
+def checksum(value: object, devices: DeviceUse | None = None) -> int | None:
     """None if some part of it cannot be read."""
+    devices = devices or DeviceUse()
     try:
         try:
-            return _Summer().sum(value)
+            return _Summer(devices).sum(value)
         except _HasSets:
-            return _SetSummer().sum(value)
+            return _SetSummer(devices).sum(value)
     except Exception:  # an unknown is an answer: the caller then saves the object, or names it
         _log.ignored("taking a checksum")
         return None
@@ -66,8 +78,8 @@ class _Sink:
 class _Summer(pickle.Pickler):
     """Pickles a summary of each object into a sink."""
 
-    def __init__(self) -> None:
-        self._sink = _Sink()
+    def __init__(self, devices: DeviceUse) -> None:
+        self._sink, self._devices = _Sink(), devices
         super().__init__(self._sink, protocol=3)  # the last in which a set is written by naming its class
         self.fast = True
         self._met: dict[int, tuple[int, object]] = {}
@@ -93,7 +105,7 @@ class _Summer(pickle.Pickler):
     def _summary(self, value: Any) -> object:
         kind = kinds.kind_of(value)
         if kind is Kind.TENSOR:
-            return _of_tensor(value), members.extras(value, kind)
+            return _of_tensor(value, self._devices), members.extras(value, kind)
         if kind is Kind.ARRAY:
             return _of_array(value), members.extras(value, kind)
         if kind is Kind.VALUE:
@@ -124,21 +136,27 @@ class _SetSummer(_Summer):
     """Slower, since it looks at every object. The order of a set differs between processes."""
 
     def persistent_id(self, value: Any) -> int | None:
-        return sum(_SetSummer().sum(item) for item in value) if type(value) in (set, frozenset) else None
+        return sum(_SetSummer(self._devices).sum(item) for item in value) if type(value) in (set, frozenset) else None
 
     def _meet_a_set(self) -> None:
         pass
 
 
-def _of_tensor(tensor: torch.Tensor) -> object:
+def _of_tensor(tensor: torch.Tensor, devices: DeviceUse) -> object:
     if tensor.is_meta or kinds.is_lazy(tensor):
         return None
+    if not tensor.is_cpu:
+        devices.has_met_one = True
+        if not devices.is_allowed:
+            raise TypeError("it is on a device that this thread must not touch")
     if tensor.is_nested:
-        return [*map(_of_tensor, tensor.unbind())]
+        return [_of_tensor(part, devices) for part in tensor.unbind()]
     header, tensor = f"{tensor.dtype}{tuple(tensor.shape)}", sharded.local(tensor)
     if tensor.layout is not torch.strided:
         sparse = tensor.detach().to_sparse().coalesce()
-        return header, _of_tensor(sparse.indices()), _of_tensor(sparse.values())
+        return header, _of_tensor(sparse.indices(), devices), _of_tensor(sparse.values(), devices)
+    if devices.sums_there and (summed := sums.of(tensor)) is not None:
+        tensor = summed
     total, rows = 0, max(1, _BLOCK * len(tensor) // tensor.nbytes) if tensor.dim() and tensor.numel() else 0
     is_direct = tensor.is_cpu and tensor.is_contiguous()
     for block in [tensor] if is_direct or not rows else tensor.detach().split(rows):

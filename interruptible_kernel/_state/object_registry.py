@@ -22,8 +22,9 @@ from typing import Any
 import torch
 
 from .. import _log
+from .._devices import backends
 from . import fingerprint
-from .checksum import checksum, is_on_disk
+from .checksum import DeviceUse, checksum, is_on_disk
 from .objects import hooks, kinds, members, native, sharded, user_code
 from .objects.kinds import SCALARS, Kind
 from .objects.looking import is_a
@@ -62,11 +63,14 @@ class TrackedObject:
     left_names: frozenset[str] = frozenset()  # and the names of all its parts
     is_input: bool = False
     shape: tuple[int, ...] | None = None  # of weights
+    device: str = ""  # of a tensor, when it was met
     others: frozenset[str] | None = None  # the names of its parts that are not settings
     hooks: int = 0
     length: int | None = None  # of a list of objects
     is_watched: bool = False  # for change, by the next two
     digest: int | None = None  # None if it cannot be read
+    is_on_a_device: bool = False  # in part at least, as far as it has been read
+    device_digest: int | None = None  # of the same contents, worked out there
     version: int = 0
     cost: int = 0  # of reading it again, in bytes of memory that take as long
     has_changed: bool = False  # once it is known to have, it is not read again
@@ -76,7 +80,9 @@ class TrackedObject:
     def stamp(self, value: Any) -> None:
         self.is_watched, self.has_changed = True, False
         self.items = list(value) if self.is_input and isinstance(value, list) else None
-        self.digest, self.version = self._checksum(value), _version(value)
+        devices = DeviceUse()
+        self.digest, self.version = self._checksum(value, devices), _version(value)
+        self._note_devices(value, devices)
         is_container = self.kind in (Kind.SEQUENCE, Kind.MAPPING)
         self.cost = _COST_OF_AN_ITEM * len(value) if is_container else fingerprint.byte_count(value)
 
@@ -88,13 +94,29 @@ class TrackedObject:
         """What can be told without reading it."""
         return self.digest is not None and not self.has_changed and self.version == _version(self.get())
 
-    def is_unchanged(self) -> bool:
-        """Whether it holds what it held. A long list may have been shuffled: see `order`."""
+    def is_unchanged(self, *, reads_devices: bool = True) -> bool:
+        """Whether it holds what it held. A long list may have been shuffled: see `order`.
+
+        Without `reads_devices`, which is for other threads, what has moved to a device gets a no for now.
+        """
         value = self.get()
         if value is None or not self.is_watched:
             return value is None
-        self.has_changed = not (self.may_be_unchanged() and self.digest == self._checksum(value))
-        return not self.has_changed
+        if not self.may_be_unchanged():
+            self.has_changed = True
+            return False
+        has_sums = reads_devices and self.device_digest is not None
+        if has_sums and self.device_digest == self._checksum(value, DeviceUse(sums_there=True)):
+            return True
+        devices = DeviceUse(is_allowed=reads_devices)
+        is_same = self.digest == self._checksum(value, devices)
+        if devices.has_met_one and not reads_devices:
+            self.is_on_a_device = True
+            return False
+        self.has_changed = not is_same
+        if is_same:
+            self._note_devices(value, devices)
+        return is_same
 
     def order(self) -> list[int] | None:
         """Where each item of a long list came from; [] if none has moved, None if the items are others."""
@@ -105,17 +127,22 @@ class TrackedObject:
         order = [places.get(id(item), -1) for item in value]
         return None if -1 in order else order or None
 
-    def _checksum(self, value: object) -> int | None:
+    def _note_devices(self, value: object, devices: DeviceUse) -> None:
+        self.is_on_a_device = devices.has_met_one
+        is_worth_it = self.is_on_a_device and self.is_input
+        self.device_digest = self._checksum(value, DeviceUse(sums_there=True)) if is_worth_it else None
+
+    def _checksum(self, value: object, devices: DeviceUse) -> int | None:
         if self.kind is Kind.INSTANCE:
-            return native_checksum(value)
+            return native_checksum(value, devices)
         if self.items is not None and members.extras(value, self.kind):
             return None  # the items' sum would not cover its attributes
-        return checksum(value if self.items is None else self.items)
+        return checksum(value if self.items is None else self.items, devices)
 
 
-def native_checksum(value: object) -> int | None:
+def native_checksum(value: object, devices: DeviceUse | None = None) -> int | None:
     try:
-        return checksum(native.contents(value))
+        return checksum(native.contents(value), devices)
     except Exception:  # it cannot be pickled, which the encoder reports
         _log.ignored("reading native state")
         return None
@@ -180,6 +207,11 @@ class ObjectRegistry:
 
     def all(self) -> list[TrackedObject]:
         return list(self._by_id.values())
+
+    def devices(self) -> set[torch.device]:
+        """The accelerators that tracked tensors are on now."""
+        tensors = [tracked.get() for tracked in self.all() if tracked.kind is Kind.TENSOR]
+        return {one.device for one in tensors if one is not None and backends.is_accelerator(one.device)}
 
     def of_sharded_modules(self) -> list[TrackedObject]:
         known = list(self._by_id.values()) if "torch.distributed.fsdp" in sys.modules else []
@@ -277,6 +309,9 @@ class ObjectRegistry:
 
     def _track(self, value: Any, kind: Kind, origin: str, in_dataset: bool, editable: bool) -> TrackedObject:
         tracked = TrackedObject(origin, kind, reference_to(value), editable)
+        if kind is Kind.TENSOR:
+            backends.refuse_if_deferred(value.device, origin.rpartition("#")[2])
+            tracked.device = str(value.device)
         if kind in (Kind.TENSOR, Kind.ARRAY):
             if not self._is_weights(value):
                 rows = value.shape[0] if value.ndim else 0

@@ -7,6 +7,7 @@ A value snapshot is None (nothing known) or a pair: ("is", scalar), ("data", cop
 from __future__ import annotations
 
 import collections
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -64,13 +65,15 @@ def changes(snapshot: ValueSnapshot, value: Any) -> ValueSnapshot:
     return ("length", length) if length < len(value) else None
 
 
-def roll_back(snapshot: ValueSnapshot, value: object) -> Any:
-    """The value as it was: the same object, where that can be changed in place."""
+def roll_back(
+    snapshot: ValueSnapshot, value: object, renamed: Callable[[object, object, str], object], path: str
+) -> Any:
+    """The value as it was: the same object, where that can be changed in place. `renamed` is for names of devices."""
     if snapshot is None:
         return value
     how, old = snapshot
     if how == "is":
-        return old
+        return renamed(old, value, path)
     if how == "data":
         # Not in place: the memory may be shared with data that must not change.
         return old.clone() if is_a(old, torch.Tensor) else old.copy()
@@ -79,7 +82,7 @@ def roll_back(snapshot: ValueSnapshot, value: object) -> Any:
     elif how == "parts":
         parts = members.parts(value, kinds.kind_of(value))
         for key, part in old.items():
-            if key in parts and (earlier := roll_back(part, parts[key])) is not parts[key]:
+            if key in parts and (earlier := roll_back(part, parts[key], renamed, f"{path}.{key}")) is not parts[key]:
                 members.set_part(value, key, earlier)
     elif is_a(value, list | collections.deque):
         items = old if how == "items" else list(value)[:old]

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from zlib_ng import zlib_ng
 
+from .._devices import backends
 from . import copies
 from .direct import DirectFile
 
@@ -38,6 +39,7 @@ _STORAGES = {
 
 def write(path: Path, contents: dict[str, Any], longest_index: float = math.inf) -> bool:
     """Return False, with nothing written, if the index would be longer than that."""
+    backends.synchronize(tensor.device for tensor in copies.tensors_in(contents) if not tensor.is_cpu)
     index = _Index(contents)
     if len(index.pickled) > longest_index:
         return False

@@ -57,7 +57,7 @@ class Region:
             return [self]
         views = collections.defaultdict(list)
         for tensor in self.tensors:
-            views[tensor.data_ptr(), tensor.shape, tensor.stride()].append(tensor)
+            views[_position(tensor), tensor.shape, tensor.stride()].append(tensor)
         if len(views) > 1 and 2 * sum(same[0].nbytes for same in views.values()) > self.size:
             return [self]
         parts = [Region(same[0], 0, same[0].nbytes) for same in views.values()]
@@ -80,7 +80,7 @@ class Region:
         """Its offset, shape and strides within `memory`."""
         if self.is_lone_slice:
             return 0, tuple(tensor.shape), torch.empty(tensor.shape, device="meta").stride()
-        return (tensor.data_ptr() - self.start) // tensor.itemsize, tuple(tensor.shape), tensor.stride()
+        return (_position(tensor) - self.start) // tensor.itemsize, tuple(tensor.shape), tensor.stride()
 
 
 def regions(tensors: list[torch.Tensor]) -> list[Region]:
@@ -90,7 +90,8 @@ def regions(tensors: list[torch.Tensor]) -> list[Region]:
             if not tensor.is_contiguous():
                 reach = sum((count - 1) * stride for count, stride in zip(tensor.shape, tensor.stride(), strict=True))
                 size = (reach + 1) * tensor.itemsize
-            spans[tensor.get_device(), tensor.dtype].append((tensor.data_ptr(), size, tensor))
+            storage = 0 if tensor.is_cpu else tensor.untyped_storage()._cdata
+            spans[storage, tensor.dtype].append((_position(tensor), size, tensor))
     found: list[Region] = []
     for views in spans.values():
         current = None
@@ -103,7 +104,12 @@ def regions(tensors: list[torch.Tensor]) -> list[Region]:
     return [part for region in found for part in region.compacted()]
 
 
+def _position(tensor: torch.Tensor) -> int:
+    """On a device, within the storage: `data_ptr()` need not be an address there, and on MPS it is not."""
+    return tensor.data_ptr() if tensor.is_cpu else int(tensor.storage_offset()) * tensor.itemsize
+
+
 def _is_within(first: torch.Tensor, end: int) -> bool:
     """Two tensors made from one NumPy array overlap, and yet have a storage each."""
     storage = first.untyped_storage()
-    return end <= storage.data_ptr() + storage.nbytes()
+    return not first.is_cpu or end <= storage.data_ptr() + storage.nbytes()

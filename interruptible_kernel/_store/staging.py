@@ -5,7 +5,6 @@ Fresh memory costs several times the copy itself, so one buffer is touched befor
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import mmap
 import threading
@@ -16,6 +15,7 @@ from typing import Any
 import torch
 
 from .. import _log
+from .._devices import backends, transfers
 from . import copies
 from .direct import address_of, huge_pages
 
@@ -30,7 +30,8 @@ class Staging:
     def __init__(self) -> None:
         self._memory: torch.Tensor | None = None
         self._work: threading.Thread | None = None
-        self._is_pinned = self._has_failed = False
+        self._pinned_for: torch.device | None = None
+        self._has_tried_pinning = self._has_failed = False
         self._expected: list[weakref.ref[torch.Tensor]] = []
         self._ahead: dict[tuple[int, int], int] = {}  # where each stretch of memory that had a head start went
         self._used = 0
@@ -57,9 +58,9 @@ class Staging:
 
     def release(self) -> None:
         self._finish_work()
-        if self._is_pinned and self._memory is not None:
-            torch.cuda.cudart().cudaHostUnregister(self._memory.data_ptr())
-        self._memory, self._is_pinned = None, False
+        if self._pinned_for and self._memory is not None:
+            transfers.unpin(self._memory, self._pinned_for)
+        self._memory, self._pinned_for, self._has_tried_pinning = None, None, False
 
     def expect(self, tensors: list[torch.Tensor]) -> None:
         """The next checkpoint will probably hold these."""
@@ -68,6 +69,8 @@ class Staging:
             for t in tensors
             if type(t) in _PLAIN and t.is_cpu and copies.is_dense(t) and t.nbytes >= _WORTH_A_HEAD_START
         ]
+        if not all(tensor.is_cpu for tensor in tensors):
+            large = []  # a device may still be writing to them, as it does to offloaded state
         self._expected = [weakref.ref(tensor) for tensor in large]
 
     def start_copying(self) -> None:
@@ -108,6 +111,8 @@ class Staging:
     def copy(self, contents: object) -> Callable[[], Any]:
         """Copy the tensors now. The result builds the contents round the copies, and can wait for another thread."""
         tensors = list({id(tensor): tensor for tensor in copies.tensors_in(contents)}.values())
+        devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
+        backends.synchronize(devices)
         regions = copies.regions(tensors)
         starts, size = self._lay_out(regions)
         if size > self.size:
@@ -124,14 +129,14 @@ class Staging:
         memory = self._memory
         assert memory is not None
         copied, self._has_failed = 0 if self._has_failed else self._used, False
-        with contextlib.ExitStack() as transfers:
-            for region, start in zip(regions, starts, strict=True):
-                if start < copied:
-                    continue
-                if region.tensors[0].is_cpu and not region.is_lone_slice:
-                    ctypes.memmove(memory.data_ptr() + start, region.start, region.size)
-                else:
-                    self._transfer(region.memory(), memory[start : start + region.size], transfers)
+        for region, start in zip(regions, starts, strict=True):
+            if start < copied:
+                continue
+            if region.tensors[0].is_cpu and not region.is_lone_slice:
+                ctypes.memmove(memory.data_ptr() + start, region.start, region.size)
+            else:
+                self._transfer(region.memory(), memory[start : start + region.size])
+        backends.synchronize(devices)
         self.forget_head_start()
 
         def copy_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -141,12 +146,16 @@ class Staging:
                 others[id(tensor)] = flat.as_strided(shape, stride, int(flat.storage_offset()) + offset)
             return others[id(tensor)]
 
-        return lambda: copies.replace_tensors(contents, copy_of)
+        if not devices:
+            return lambda: copies.replace_tensors(contents, copy_of)
+        built = copies.replace_tensors(contents, copy_of)  # now, so that no tensor is kept alive on a device
+        return lambda: built
 
     def _lay_out(self, regions: list[copies.Region]) -> tuple[list[int], int]:
         starts, size = [], self._used
         for region in regions:
-            starts.append(self._ahead.get((region.start, region.size), size))
+            ahead = self._ahead if region.tensors[0].is_cpu else {}
+            starts.append(ahead.get((region.start, region.size), size))
             size += _aligned(region.size) * (starts[-1] == size)
         return starts, max(size, 1)
 
@@ -154,27 +163,12 @@ class Staging:
         if self._work:
             self._work.join()
 
-    def _transfer(self, source: torch.Tensor, target: torch.Tensor, transfers: contextlib.ExitStack) -> None:
-        if not source.is_cuda:
-            target.view(source.dtype).copy_(source)
-            return
-        if not self._is_pinned and self._memory is not None:
-            self._is_pinned = int(torch.cuda.cudart().cudaHostRegister(self._memory.data_ptr(), self.size, 0)) == 0
-        stream = _side_stream(source.device)
-        stream.wait_stream(torch.cuda.current_stream(source.device))
-        with torch.cuda.stream(stream):
-            target.view(source.dtype).copy_(source, non_blocking=True)
-        transfers.callback(lambda kept=source: stream.synchronize())  # type: ignore[misc]
+    def _transfer(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        if not (source.is_cpu or self._has_tried_pinning) and self._memory is not None:
+            self._has_tried_pinning = True
+            self._pinned_for = source.device if transfers.pin(self._memory, source.device) else None
+        target.view(source.dtype).copy_(source, non_blocking=bool(self._pinned_for))
 
 
 def _aligned(size: int) -> int:
     return -(-size // 64) * 64
-
-
-_streams: dict[torch.device, object] = {}
-
-
-def _side_stream(device: torch.device) -> Any:
-    if device not in _streams:
-        _streams[device] = torch.cuda.Stream(device)
-    return _streams[device]

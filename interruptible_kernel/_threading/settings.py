@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from .._devices import backends
 from .._owner import is_our_file
 
 _ABSENT = object()
@@ -76,8 +77,8 @@ def _torch_settings() -> dict[str, _Accessors]:
         "autocast cache": (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
         "backward threads": (torch._C._is_multithreading_enabled, torch._C._set_multithreading_enabled),
     }
-    if torch.cuda.is_initialized():
-        found["gpu"] = torch.cuda.current_device, torch.cuda.set_device
+    for kind in backends.started():
+        found[f"{kind} device"] = functools.partial(backends.current, kind), backends.make_current
     if torch.__version__ < "2.4":
         return found | {
             "cuda autocast": (torch.is_autocast_enabled, torch.set_autocast_enabled),
@@ -86,7 +87,7 @@ def _torch_settings() -> dict[str, _Accessors]:
             "cpu autocast type": (torch.get_autocast_cpu_dtype, torch.set_autocast_cpu_dtype),
         }
     on = functools.partial
-    for kind in filter(torch.amp.is_autocast_available, ("cpu", "cuda", "mps", "xpu")):
+    for kind in filter(torch.amp.is_autocast_available, ("cpu", *backends.modules())):
         found[f"{kind} autocast"] = on(torch.is_autocast_enabled, kind), on(torch.set_autocast_enabled, kind)
         found[f"{kind} autocast type"] = on(torch.get_autocast_dtype, kind), on(torch.set_autocast_dtype, kind)
     return found

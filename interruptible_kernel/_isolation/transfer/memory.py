@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from . import rank_devices
+
 
 @dataclass
 class Memory:
@@ -98,7 +100,7 @@ def _bytes_of(owner: Any) -> Any:
 def _storage(data: Any, device: str) -> torch.UntypedStorage:
     # A copy, aligned as torch aligns: which kernel runs, and so the last bits, can depend on that.
     flat = torch.frombuffer(data, dtype=torch.uint8) if len(data) else torch.empty(0, dtype=torch.uint8, device="cpu")
-    return flat.to(device, copy=True).untyped_storage()
+    return flat.to(rank_devices.own(device), copy=True).untyped_storage()
 
 
 def _storage_within(owner: object, start: int, size: int) -> torch.UntypedStorage:

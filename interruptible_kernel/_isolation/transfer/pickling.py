@@ -206,6 +206,6 @@ def unpack(
 
 
 def _each_process_has(namespace: dict[str, object]) -> dict[str, object]:
-    generators = {name: one for name, one in randomness.global_generators().items() if not name.startswith("cuda")}
+    generators = {name: one for name, one in randomness.global_generators().items() if ":" not in name}
     own = {"namespace": namespace, "stdout": sys.stdout, "stderr": sys.stderr} | generators
     return collections.defaultdict(lambda: NotTransferred("generator"), own)

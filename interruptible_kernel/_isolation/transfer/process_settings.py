@@ -6,7 +6,6 @@ import functools
 import importlib
 import logging
 import multiprocessing
-import operator
 import sys
 import warnings
 from collections.abc import Callable
@@ -14,23 +13,33 @@ from typing import Any
 
 import torch
 
-from ... import _log
+from ..._devices import backends, flags
 from ..._health import resources
 from ..._state.objects import randomness
 from ..._threading.settings import ThreadSettings
+from . import rank_devices
 
-_BACKEND_FLAGS = """cudnn.benchmark cudnn.deterministic cudnn.enabled cudnn.allow_tf32 mkldnn.enabled
-    cuda.matmul.allow_fp16_reduced_precision_reduction cuda.matmul.allow_bf16_reduced_precision_reduction""".split()  # noqa: SIM905
+
+class _Imports:
+    """Imports some modules wherever it is unpickled."""
+
+    def __init__(self, names: list[str]) -> None:
+        self._names = [importlib.import_module(name).__name__ for name in names]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Imports, (self._names,)
 
 
 class ProcessSettings:
     """Read in the kernel, and applied in the training process."""
 
     def __init__(self, ranks: int) -> None:
+        self._backends = _Imports(backends.providers())  # first, since torch knows their devices only afterwards
         self._of_the_thread, self._threads = ThreadSettings(), torch.get_num_threads()
         if ranks:
             self._threads = max(1, min(self._threads, int(resources.cores() // ranks)))
         self._random, self._seed = randomness.capture(randomness.global_generators()), torch.initial_seed()
+        self._current = [backends.current(kind) for kind in backends.started()]
         self._start_method = multiprocessing.get_start_method(allow_none=True)
         self._calls: list[Callable[[], object]] = [
             functools.partial(torch.set_default_dtype, torch.get_default_dtype()),
@@ -40,11 +49,7 @@ class ProcessSettings:
         if torch.are_deterministic_algorithms_enabled():
             only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
             self._calls.append(functools.partial(torch.use_deterministic_algorithms, True, warn_only=only_warns))
-        # torch refuses to answer once its two ways of setting this are mixed.
-        with _log.ignoring(RuntimeError, "reading the matmul precision"):
-            if (precision := torch.get_float32_matmul_precision()) != "highest":
-                self._calls.append(functools.partial(torch.set_float32_matmul_precision, precision))
-        self._flags, self._hooks_made = _backend_flags(), torch.utils.hooks.RemovableHandle.next_id
+        self._flags, self._hooks_made = flags.read(), torch.utils.hooks.RemovableHandle.next_id
         self._loggers = [_described(logger) for logger in _users_loggers()]
         self._filters = [one for one in warnings.filters if one[2].__module__ == "builtins"]
 
@@ -53,32 +58,26 @@ class ProcessSettings:
         if is_spawned:
             self._apply_to_a_new_process()
         multiprocessing.set_start_method(self._start_method, force=True)
-        self._of_the_thread.apply()
-        torch.set_num_threads(self._threads)
         randomness.wake(self._random)
+        self._of_the_thread.apply()
+        for device in self._current:
+            backends.make_current(rank_devices.own(device))
+        torch.set_num_threads(self._threads)
         randomness.restore(self._random, randomness.global_generators())  # a fork reseeds Python's
 
     def _apply_to_a_new_process(self) -> None:
         for call in self._calls:
             call()
-        for name, value in self._flags.items() - _backend_flags().items():
-            owner, _, last = name.rpartition(".")
-            setattr(operator.attrgetter(owner)(torch.backends), last, value)
+        flags.write(self._flags)
         for logger in self._loggers:
             _set_up(*logger)
         warnings.filters[:0] = [one for one in self._filters if one not in warnings.filters]  # type: ignore[index]
         if "numpy" in self._random:
             importlib.import_module("numpy")
         torch.utils.hooks.RemovableHandle.next_id += self._hooks_made  # or a new hook could take an old one's place
-        torch.cuda.manual_seed_all(self._seed)  # takes effect if CUDA starts
-
-
-def _backend_flags() -> dict[str, object]:
-    flags = {}
-    for name in _BACKEND_FLAGS:
-        with _log.ignoring((AttributeError, RuntimeError), f"reading torch.backends.{name}"):
-            flags[name] = operator.attrgetter(name)(torch.backends)
-    return flags
+        for module in backends.modules().values():
+            if hasattr(module, "manual_seed_all"):
+                module.manual_seed_all(self._seed)  # takes effect if its backend starts
 
 
 def _users_loggers() -> list[logging.Logger]:

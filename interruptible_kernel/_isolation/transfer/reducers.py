@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 
 from ..._state.objects import kinds, randomness, sharded, user_code
 from ..._store import copies
-from . import changes
+from . import changes, rank_devices
 from .memory import Memories, Memory, as_tensor
 
 _FUNCTION_STATE = ("__defaults__", "__kwdefaults__", "__qualname__", "__module__", "__doc__", "__annotations__")
@@ -59,6 +59,8 @@ class Reducers:
             return self._memories.reduce(value)
         if cls is weakref.ref:
             return _reference, (value(),)
+        if cls is torch.device:
+            return rank_devices.own, (str(value),)
         if cls is torch.Generator:
             return _generator, (str(value.device), randomness.state_of(value))
         if isinstance(value, torch.Tensor):
@@ -128,7 +130,7 @@ def _reference(target: object) -> object:
 
 
 def _generator(device: str, state: bytes) -> torch.Generator:
-    randomness.set_state(generator := torch.Generator(device), state)
+    randomness.set_state(generator := torch.Generator(rank_devices.own(device)), state)
     return generator
 
 

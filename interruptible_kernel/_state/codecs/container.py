@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..._devices.transfers import stack_on_the_cpu
 from ..graph import packing
 from ..graph.encoder import Encoder
 from ..graph.nodes import Node
@@ -41,7 +42,8 @@ def save_sequence(encoder: Encoder, node: Node, items: Any, tracked: TrackedObje
     save_extras(encoder, node, items)
     if packed := _packed(items) if len(items) >= _PACK_FROM else None:
         node["packed"], tensor = packed
-        node.update({"tensor": encoder.store(tensor), "device": str(tensor.device)})
+        device = next(iter(items)).device if node["packed"] == "tensors" else "cpu"
+        node.update({"tensor": encoder.store(tensor), "device": str(device)})
     elif packing.can_pack(items):
         node["column"] = encoder.packer.column(list(items))
     else:
@@ -80,7 +82,7 @@ def restore_sequence(restorer: Restorer, index: int, node: Node, live: Any, path
         restorer.settle(index, live)
         restore_extras(restorer, node, live, path)
     if "packed" in node:
-        items = restorer.graph.unpacked(node, restorer.placer.device(node))
+        items = restorer.graph.unpacked(node, restorer.moves.device(node, path=path))
     elif "column" in node:
         items = restorer.unpack_column(node["column"], path)
     else:
@@ -193,7 +195,7 @@ def _packed(items: Collection[Any]) -> tuple[str, torch.Tensor] | None:
         is_plain = len(alike) == 1 and (only := alike.pop())[0] == 0 and not any(only[3:])
         if is_plain and not any(autograd.usable_leaves(tensor) for tensor in items if tensor.requires_grad):
             with torch.no_grad():
-                return "tensors", torch.stack(list(items))
+                return "tensors", stack_on_the_cpu(list(items))
     return None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import queue
 import types
@@ -12,6 +13,7 @@ import torch
 from ... import _log, _text
 from ..._owner import is_user_class
 from ..graph.encoder import WRAP_IT, Encoder
+from ..graph.moves import settle_optimizer
 from ..graph.nodes import MODULE_TABLES, Node
 from ..graph.report import ResumeReport
 from ..graph.restorer import MISSING, Restorer
@@ -60,6 +62,8 @@ def _cache_contents(encoder: Encoder, function: Any) -> str:
 
 def save_module(encoder: Encoder, node: Node, module: torch.nn.Module, tracked: TrackedObject | None) -> None:
     save_instance(encoder, node, module, tracked)
+    if is_a(module, torch.nn.RNNBase):
+        encoder.recurrent.append((encoder.where(), module))
     for group in MODULE_TABLES:
         if names := [name for name, _ in vars(module)[group].items()]:
             node[group] = names
@@ -120,6 +124,8 @@ def restore_instance(restorer: Restorer, index: int, node: Node, live: object, p
     restorer.in_optimizer += overrides
     restore_fields(restorer, index, node, live, path)
     restorer.in_optimizer -= overrides
+    if restorer.moves.moved and is_a(live, torch.optim.Optimizer):
+        restorer.last_writes.append(functools.partial(settle_optimizer, live))
     return live
 
 
@@ -149,7 +155,7 @@ def _is_alike(restorer: Restorer, node: Node, live: torch.nn.Module) -> bool:
 def restore_protocol(restorer: Restorer, index: int, node: Node, live: object, path: str) -> object:
     if not hasattr(live, "load_state_dict"):
         if values.short_name(node["cls"]) == "GradScaler":
-            live = torch.amp.GradScaler("cuda" if "cuda" in str(restorer.placer.devices) else "cpu")
+            live = torch.amp.GradScaler(restorer.resolve(node["fields"].get("_device", "cpu"), MISSING, "device"))
         elif (blank := blank_object(restorer, node) if node["fields"] else MISSING) is not MISSING:
             live = blank
         else:

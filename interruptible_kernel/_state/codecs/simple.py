@@ -49,20 +49,27 @@ def save_ignored(encoder: Encoder, node: Node, value: object, tracked: TrackedOb
 
 
 def restore_value(restorer: Restorer, index: int, node: Node, live: object, path: str) -> object:
-    return restorer.graph.value(node)
+    value = restorer.graph.value(node)
+    return restorer.moves.renamed(value, live, path) if node["tag"] == "device" else value
 
 
 def restore_random(restorer: Restorer, index: int, node: Node, live: object, path: str) -> object:
     state = restorer.graph.bytes_at(node["state"])
     if values.name_of(type(live)) != node["cls"]:
-        if restorer.placer.device(node).type != torch.device(node["device"]).type:
-            return restorer.missing(node, live, path)
-        live = randomness.new_generator(node["cls"], state, node["device"])
+        device = "cpu" if node["device"] == "cpu" else str(restorer.moves.place_of(_numbered(node["device"])))
+        live = randomness.new_generator(node["cls"], state, device)
+    if is_a(live, torch.Generator) and live.device.type != node["device"].partition(":")[0] and not restorer.is_early:
+        why = f"`{path}` was on {node['device']} and is now on {live.device}, so it draws other numbers"
+        restorer.report.reasons += [why] * (why not in restorer.report.reasons)
     if (tracked := restorer.registry.of(live)) and tracked.origin != node.get("origin"):
         # It now stands for a later generator, so the states saved under its origin do not apply to it.
         restorer.registry.forget([tracked])
     restorer.writes.append(lambda: randomness.set_state(live, state))
     return restorer.settle(index, live)
+
+
+def _numbered(device: str) -> str:
+    return device if ":" in device else f"{device}:0"
 
 
 def restore_input(restorer: Restorer, index: int, node: Node, live: Any, path: str) -> object:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..._devices import backends
 from .. import fingerprint
 from ..graph import tensor_placer
 from ..graph.encoder import Encoder
@@ -23,6 +24,8 @@ def save_tensor(encoder: Encoder, node: Node, tensor: torch.Tensor, tracked: Tra
     if kinds.is_lazy(tensor) or tensor.is_meta:
         node["kind"] = Kind.IGNORED.value
         return
+    if not tensor.is_cpu:
+        backends.refuse_if_deferred(tensor.device, encoder.where())
     plain = plain_tensor(tensor)
     if plain is None:
         encoder.unsaved(node, tensor)
@@ -35,6 +38,9 @@ def save_tensor(encoder: Encoder, node: Node, tensor: torch.Tensor, tracked: Tra
         node |= {"tensor": place, "layout": sharded.layout(tensor)}
     if not tensor.is_cpu:
         node["device"] = str(tensor.device)
+        encoder.devices.add(tensor.device)
+    if tracked and tracked.device not in (node.get("device", "cpu"), "meta", ""):
+        node["first_device"] = tracked.device
     if tracked and tracked.shape == tuple(tensor.shape) and learns:
         node["same_shape"] = True
     if vars(tensor) or tensor._backward_hooks or tensor._post_accumulate_grad_hooks or (tracked and tracked.hooks):
@@ -61,22 +67,34 @@ def restore_tensor(restorer: Restorer, index: int, node: Node, live: Any, path: 
             restorer.writes.append(lambda: live.data.copy_(saved))
         return restorer.settle(index, live)
     if "graph" in node and (alarm := restorer.on_lost_graph):
-        value = restorer.placer.make(node, restorer.graph.tensor(node))
+        value = restorer.placer.make(node, restorer.graph.tensor(node), restorer.moves.device(node, live, path))
         return restorer.settle(index, restorer.paired.get(index, autograd.with_alarm(value, lambda: alarm(path))))
     if (spread := restorer.shards.place(node, restorer.graph.tensors[node["tensor"]], live)) is not None:
         return _restore_sharded(restorer, index, node, spread, path)
     live = MISSING if sharded.is_distributed(live) else live
     saved, is_original = restorer.graph.tensor(node), restorer.original(node, live) is not None
-    if index not in restorer.paired and not restorer.placer.adopt(node, saved, live, is_same_object=is_original):
+    if index not in restorer.paired and not (
+        _is_well_placed(restorer, node, live, path)
+        and restorer.placer.adopt(node, saved, live, is_same_object=is_original)
+    ):
         is_weights = "parameter" in node or "requires_grad" in node
         if is_original and is_weights and isinstance(live, torch.Tensor) and not restorer.may_differ(live):
             restorer.report.misfit_tensor(path, saved, live)
-        live = restorer.placer.make(node, saved)
+        live = restorer.placer.make(node, saved, restorer.moves.device(node, live, path))
+    elif restorer.is_resuming and restorer.moves.awaits_a_move(node, live):
+        restorer.writes.append(functools.partial(tensor_placer.move, live, restorer.moves.device(node, live, path)))
     restorer.settle(index, live)
     grad = restorer.resolve(node["grad"], MISSING, f"{path}.grad") if "grad" in node else None
     restorer.writes += filter(None, [restorer.placer.tie(saved, live), tensor_placer.writer(node, saved, live, grad)])
     restore_fields(restorer, index, node, live, path)
     return live
+
+
+def _is_well_placed(restorer: Restorer, node: Node, live: object, path: str) -> bool:
+    """Not a tensor that merely has the same name, such as the batch of `x = x.to(device)` before that line."""
+    if not isinstance(live, torch.Tensor) or live.requires_grad or "parameter" in node or restorer.original(node, live):
+        return True
+    return live.device == restorer.moves.device(node, live, path)
 
 
 def _restore_sharded(restorer: Restorer, index: int, node: Node, live: object, path: str) -> Any:

@@ -52,6 +52,8 @@ class Encoder:
         self.skipped: list[object] = []  # inputs
         self.shards: dict[tuple[object, ...], tuple[int, torch.Tensor, str]] = {}  # by identity: place, tensor, path
         self.frozen_bytes = 0
+        self.devices: set[torch.device] = set()  # the accelerators that saved tensors are on
+        self.recurrent: list[tuple[str, torch.nn.RNNBase]] = []  # with their paths
         self.untracked_iterators: set[str] = set()
         self.own_objects: set[int] = set()  # `self` of an open method, saved whole whatever its state_dict() says
         self.excluded: set[int] = set()
@@ -162,6 +164,7 @@ class Encoder:
                 self.defers
                 and tracked.is_input
                 and value is not None
+                and not tracked.is_on_a_device
                 and (not is_a(value, torch.Tensor) or value.is_cpu)
             )
             if can_wait and self._bytes_read + tracked.cost > _READ_AT_ONCE and tracked.may_be_unchanged():

@@ -57,6 +57,7 @@ class Node(_WithClass, total=False):
     data: Any
     tensor: int
     device: str
+    first_device: str  # of weights that the run has moved
     layout: str
     same_shape: bool
     graph: bool

@@ -18,6 +18,7 @@ from typing import Any, Protocol
 
 import torch
 
+from ..._devices.transfers import stack_on_the_cpu
 from ..objects import values
 from ..objects.kinds import SCALARS
 from .nodes import Column, Node, Saved
@@ -129,7 +130,7 @@ class Packer:
             case "values":
                 return {"values": members}
             case "tensors":
-                return {"tensor": self._table.store(torch.stack(members)), "device": str(key[3])}
+                return {"tensor": self._table.store(stack_on_the_cpu(members)), "device": str(key[3])}
             case "arrays" | "scalars":
                 flat = sys.modules["numpy"].array(members, key[1]).reshape(-1).view("uint8")
                 shape = [len(members), *key[2]]
@@ -181,8 +182,8 @@ class Unpacker:
         if kind == "values":
             self._made[first] = group["values"]
         elif kind == "tensors":
-            stack = self._tensors[group["tensor"]].to(self._device_of(group) if self._device_of else "cpu")
-            self._made[first] = [row.clone() for row in stack.unbind()]
+            device = self._device_of(group) if self._device_of else "cpu"
+            self._made[first] = [row.to(device, copy=True) for row in self._tensors[group["tensor"]].unbind()]
         elif kind in ("arrays", "scalars"):
             data = self._tensors[group["tensor"]].numpy().view(group["dtype"]).reshape(group["shape"])
             self._made[first] = [data[row, ...].copy() for row in range(count)] if kind == "arrays" else list(data)

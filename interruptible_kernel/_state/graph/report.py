@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ... import _text
+from ..._devices import backends
 from ..._errors import ResumeRefused
 from ..._owner import is_user_class
 from .. import fingerprint, settings
@@ -25,6 +26,7 @@ from .graph import Graph
 from .nodes import MODULE_TABLES, Node, Saved
 
 _CHANGE_BACK = "For an exact resume, change it back"
+_SUITS_A_DEVICE = ("capturable", "fused", "foreach", "pin_memory")
 _BOOKKEEPING = re.compile(r"_(?!milestones).*|last_epoch|training|initial_lr|base_lrs|best|num_bad_epochs")
 
 
@@ -68,6 +70,7 @@ class ResumeReport:
     # The set-up's variables whose code is as it was, and whether each was drawn by chance.
     unedited: dict[str, bool] = field(default_factory=dict)
     is_same_python: bool = True
+    has_moved: bool = False  # to another device
 
     def refuse_misfits(self) -> None:
         if self.misfits:
@@ -151,6 +154,8 @@ class ResumeReport:
                         self.reasons.append(f"`{where}` is now None. {_CHANGE_BACK}")
             elif same(first, now):
                 continue
+            elif self.has_moved and (name in _SUITS_A_DEVICE or backends.parse(now)) and name in present:
+                kept[name] = present[name]
             elif self._is_by_chance(tracked, name, first, now) and not overrides:
                 self.restored += [where] * (not name.startswith("_"))
             elif overrides or name in was or name == "training" or settings.is_seed(name):

@@ -16,6 +16,8 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
 from ..object_registry import ObjectRegistry, TrackedObject, maker
 from ..objects import hooks, kinds, members, views
 from ..objects.kinds import Kind
@@ -23,6 +25,7 @@ from . import packing, tensor_placer
 from .compare import Comparison
 from .encoder import Encoder, Save
 from .graph import Graph
+from .moves import Moves
 from .nodes import Column, Node, Saved
 from .report import ResumeReport, is_inner_part
 
@@ -48,7 +51,7 @@ class Restorer:
         self.graph, self.report = graph, report
         self._save, self._restore = save, restore
         self.iterators: dict[int, str] = {}  # the nodes met that have draws to catch up on, with their paths
-        self.placer = tensor_placer.TensorPlacer()
+        self.placer, self.moves = tensor_placer.TensorPlacer(), Moves(graph, registry)
         self.keeps_fixtures = False  # small unchanged data stays as it is when the data round it is other data
         self.pending: set[str] = set()  # the statements yet to run again, whose objects need not be made here
         # Unedited statements from after training began. They may have pruned or grown a model.
@@ -76,11 +79,14 @@ class Restorer:
         self._samples: set[int] | None = None
         self.member_path = ""
         resolve = functools.partial(Restorer._loose_member, weakref.proxy(self))  # no cycle, as in the encoder
-        self.unpacker = packing.Unpacker(graph.nodes, graph.tensors, resolve, self.placer.device, packing.tuple_class)
+        device_of = functools.partial(Restorer._device_of_members, weakref.proxy(self))
+        self.unpacker = packing.Unpacker(graph.nodes, graph.tensors, resolve, device_of, packing.tuple_class)
 
     def begin(self, *, early: bool = False) -> None:
         """Start a pass. An early one serves a statement that is run again, and leaves weights alone."""
         self._visited, self.writes, self.last_writes, self.is_early = {}, [], [], early
+        self.moves.update(is_resuming=self.is_resuming)
+        self.report.has_moved = bool(self.moves.moved)
 
     def commit(self) -> None:
         self.report.refuse_misfits()
@@ -100,6 +106,8 @@ class Restorer:
 
     def resolve(self, saved: Saved, live: object, path: str) -> Any:
         """The object that `saved` stands for, or MISSING. Its contents arrive at `commit`."""
+        if type(saved) is str and (renamed := self.moves.renamed(saved, live, path)) is not saved:
+            return renamed
         if type(saved) is str and saved.isidentifier():
             return sys.intern(saved)  # as the compiler does, and code that compares names with `is` relies on
         if type(saved) is not list:
@@ -118,7 +126,8 @@ class Restorer:
             self._visited[index] = MISSING  # a cycle through a tuple cannot be made again
             self._visited[index] = self._restore[node["kind"]](self, index, node, partner, path)
         found = self._visited[index]
-        return live if found is inner else found
+        is_moved_data = self.graph.nodes[index]["kind"] == "input" and self.moves.is_a_copy(live, found)
+        return live if found is inner or is_moved_data else found
 
     def _is_a_sample(self, node: Node, partner: object) -> bool:
         """An item of a long list of data, which must not be overwritten with another."""
@@ -151,6 +160,9 @@ class Restorer:
         found = self.resolve([index], MISSING, f"{self.member_path}[…]")
         return None if found is MISSING else found
 
+    def _device_of_members(self, group: Node) -> torch.device:
+        return self.moves.device(group, path=self.member_path)
+
     def resolve_at_once(self, saved: Saved, path: str) -> Any:
         """A value that is needed whole before the commit."""
         queued, self.writes = self.writes, []
@@ -173,7 +185,8 @@ class Restorer:
     def _find_partner(self, node: Node, live: object) -> object:
         tracked = self.registry.at(node["origin"]) if "origin" in node else None
         if tracked and (original := tracked.get()) is not None and id(original) not in self._claimed:
-            return original
+            is_moved = node["kind"] == Kind.TENSOR and self.moves.is_a_copy(live, original)
+            return live if is_moved and id(live) not in self._claimed else original
         tracked = self.registry.of(live)
         is_anothers = id(live) in self._claimed or (tracked and tracked.origin in self._origins)
         return MISSING if is_anothers or live is None else live

@@ -13,6 +13,7 @@ from ... import _text
 from ..objects import kinds, members, sharded
 from ..objects.kinds import SCALARS, Kind
 from ..objects.looking import is_a
+from ..samples import storage_address
 from .graph import plain_tensor
 
 
@@ -21,19 +22,17 @@ def state_dicts(
 ) -> dict[str, object]:
     """By variable, or by path for one inside a container or object, in forms that `weights_only` accepts."""
     found, paths = {}, dict(stateful(variables))
-    saved = {weight.data_ptr() for weight in weights if weight.layout is torch.strided}
-    frozen = {value.data_ptr() for value in skipped if is_a(value, torch.nn.Parameter)}
+    saved = {_place(weight) for weight in weights if weight.layout is torch.strided}
+    frozen = {_place(value) for value in skipped if is_a(value, torch.nn.Parameter)}
     for path, value in paths.items():
         if is_a(value, torch.Tensor):
-            if sharded.is_sharded(value) or (
-                value.layout is torch.strided and sharded.local(value).data_ptr() in saved
-            ):
+            if sharded.is_sharded(value) or (value.layout is torch.strided and _place(sharded.local(value)) in saved):
                 found[path] = _plain(value, 0)
             continue
         try:
             state = _state_dict(value)
             for key in (
-                [key for key, part in state.items() if torch.is_tensor(part) and part.data_ptr() in frozen]
+                [key for key, part in state.items() if torch.is_tensor(part) and _place(part) in frozen]
                 if frozen
                 else ()
             ):
@@ -44,6 +43,11 @@ def state_dicts(
                 f'`{path}` is not in the checkpoint\'s `["objects"]`: its state_dict() raised {_text.cause(error)}.'
             )
     return found
+
+
+def _place(tensor: torch.Tensor) -> object:
+    """On a device, `data_ptr()` need not tell tensors apart."""
+    return tensor.data_ptr() if tensor.is_cpu else (storage_address(tensor), tensor.storage_offset())
 
 
 def leaves(state: object, path: str) -> Iterator[tuple[str, Any]]:

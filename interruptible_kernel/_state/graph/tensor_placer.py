@@ -22,7 +22,6 @@ class TensorPlacer:
     """Keeps track of which live storage holds which saved one."""
 
     def __init__(self) -> None:
-        self.devices: dict[str, torch.device] = {}  # where tensors saved on each device live now
         self._claims: dict[int, int] = {}  # live storage to saved storage
         self._placed: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # saved storage to a (saved, live) pair
 
@@ -57,7 +56,6 @@ class TensorPlacer:
             self._claims[target] = source
             self._placed.setdefault(source, (saved, live))
             self._kept |= {source} if is_same_object and self._placed[source][1] is live else set()
-        self.devices.setdefault(node.get("device", "cpu"), live.device) if live.dim() else None
         return True
 
     def tie(self, saved: torch.Tensor, live: torch.Tensor) -> Callable[[], None] | None:
@@ -67,24 +65,14 @@ class TensorPlacer:
             return None
         return lambda: setattr(live, "data", alias)
 
-    def make(self, node: Node, saved: torch.Tensor) -> torch.Tensor:
+    def make(self, node: Node, saved: torch.Tensor, device: torch.device) -> torch.Tensor:
         made = self._alias(saved)
-        if made is None:
-            made = saved.to(self.device(node), copy=True) if saved.dim() or "device" in node else saved.clone()
+        if made is None or made.device != device:
+            made = saved.to(device, copy=True)
             if source := storage_address(saved):
                 self._placed.setdefault(source, (saved, made))
                 self._claims[storage_address(made)] = source
         return torch.nn.Parameter(made, node.get("requires_grad", False)) if node.get("parameter") else made
-
-    def device(self, node: Node) -> torch.device:
-        name = node.get("device", "cpu")
-        if name != "cpu" and name not in self.devices:
-            try:
-                self.devices[name] = torch.empty(0, device=name).device
-            except (RuntimeError, AssertionError):
-                self.devices[name] = torch.device("cpu")
-        # Data that was on the CPU stays there, even if the model has moved.
-        return self.devices[name] if name != "cpu" else torch.device("cpu")
 
     def _alias(self, saved: torch.Tensor) -> torch.Tensor | None:
         first, live = self._placed.get(storage_address(saved), (None, None))
@@ -95,6 +83,12 @@ class TensorPlacer:
         if offset < 0 or (offset + reach + 1) * live.element_size() > live.untyped_storage().nbytes():
             return None
         return live.detach().as_strided(saved.shape, saved.stride(), offset)
+
+
+def move(live: torch.Tensor, device: torch.device) -> None:
+    """As `Module.to` does, so that all that refers to it still does. Its gradient is about to be written."""
+    live.grad = None
+    live.data = live.data.to(device)
 
 
 def writer(node: Node, saved: torch.Tensor, live: torch.Tensor, grad: torch.Tensor | None) -> Callable[[], None]:

@@ -8,10 +8,12 @@ import json
 import random
 import sys
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+
+from ..._devices import backends
 
 States = dict[str, bytes]
 
@@ -20,11 +22,7 @@ def global_generators() -> dict[str, Any]:
     found: dict[str, Any] = {"torch": torch.default_generator, "python": random.random.__self__}  # type: ignore[attr-defined]
     if "numpy" in sys.modules:
         found["numpy"] = sys.modules["numpy"].random.mtrand._rand
-    if torch.cuda.is_initialized():
-        found |= {f"cuda:{index}": generator for index, generator in enumerate(torch.cuda.default_generators)}
-    if sys.platform == "darwin" and torch.backends.mps.is_available():
-        found["mps"] = torch.mps._get_default_mps_generator()
-    return found
+    return found | backends.generators()
 
 
 def capture(generators: Mapping[str, Any]) -> States:
@@ -33,14 +31,15 @@ def capture(generators: Mapping[str, Any]) -> States:
 
 def restore(states: States, generators: Mapping[str, Any]) -> None:
     for name, state in states.items():
-        if name in generators:
+        # Any write to a GPU's generator has cuDNN seed its recurrent dropout anew.
+        if name in generators and not (_is_on_a_device(generators[name]) and state_of(generators[name]) == state):
             set_state(generators[name], state)
 
 
-def wake(states: States) -> None:
+def wake(names: Iterable[str]) -> None:
     """Start the generators that saved states belong to, where this process has not needed them yet."""
-    if "cuda:0" in states and torch.cuda.is_available():
-        torch.cuda.init()
+    for kind in {name.partition(":")[0] for name in names}:
+        backends.start(kind)
 
 
 def branch_off(number: int) -> None:
@@ -66,7 +65,12 @@ def state_of(generator: Any) -> bytes:
 
 def set_state(generator: Any, state: bytes) -> None:
     if isinstance(generator, torch.Generator):
-        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        try:
+            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        except RuntimeError:
+            if len(state) == len(state_of(generator)):
+                raise
+            generator.manual_seed(zlib.crc32(state))  # it is of another type of device, which the resume reports
         return
     text, _, words = state.partition(b"\0")
     first, second = json.loads(text)
@@ -129,6 +133,10 @@ class Probe:
             return int(after[1][-1] - before[1][-1]) % 624
         where = slice(-4, None) if self._raw else slice(8, 12)
         return (int.from_bytes(after[where], "little") - int.from_bytes(before[where], "little")) % 624
+
+
+def _is_on_a_device(generator: object) -> bool:
+    return isinstance(generator, torch.Generator) and generator.device.type != "cpu"
 
 
 def _joined(header: object, words: bytes) -> bytes:

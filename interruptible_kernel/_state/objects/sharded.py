@@ -69,9 +69,11 @@ def is_machinery(hook: object) -> bool:
 
 def has_hidden_gradients(module: Any) -> bool:
     """Summed over several batches without syncing, and kept apart from the parameters."""
-    group = getattr(module._get_fsdp_state(), "_fsdp_param_group", None)
+    state = vars(module._get_fsdp_state())
+    groups = state.get("_fsdp_param_groups") or [state.get("_fsdp_param_group")]  # one for each mesh
     return any(
         getattr(weight, "unsharded_accumulated_grad", None) is not None
         or getattr(getattr(weight, "_unsharded_param", None), "grad", None) is not None
+        for group in groups
         for weight in getattr(group, "fsdp_params", ())
     )

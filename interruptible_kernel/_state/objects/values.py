@@ -27,6 +27,14 @@ def _in_torch(name: str, cls: type) -> object:
     return found
 
 
+def _device(name: str) -> object:
+    """Its name, if its backend has not been imported here."""
+    try:
+        return torch.device(name)
+    except RuntimeError:
+        return name
+
+
 def _bound(value: Any) -> object:
     """Of a slice, which for a table may be a label or a date."""
     if type(value) in (type(None), str, float):
@@ -50,7 +58,7 @@ _CODECS: dict[str, _Codec] = {
     "size": (torch.Size, list, torch.Size),
     "dtype": (torch.dtype, str, lambda name: _in_torch(name, torch.dtype)),
     "memory_format": (torch.memory_format, str, lambda name: _in_torch(name, torch.memory_format)),
-    "device": (torch.device, str, torch.device),
+    "device": (torch.device, str, _device),
     "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
     "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
     "timedelta": (datetime.timedelta, lambda t: [t.days, t.seconds, t.microseconds], lambda p: datetime.timedelta(*p)),
