@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -9,6 +10,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import connection, resource_tracker
 from typing import Any
 
@@ -18,6 +20,7 @@ import torch
 from .. import _log
 from .._control.threads import block_sigint
 from .._devices import backends
+from .._patches import replace_handler
 from . import agent, child
 from .job import Job
 from .link import KernelEnd
@@ -34,19 +37,31 @@ def choose_start_method(asked: str) -> str:
     if sys.platform != "linux" or has_started or is_refused or {"jax", "tensorflow"} & sys.modules.keys():
         return "spawn"
     has_devices = any(getattr(one, "device_count", int)() for one in backends.modules().values())
-    return "fork" if not has_devices or fork_can_train() else "spawn"
+    is_at_risk = has_devices or torch.get_num_threads() > 1
+    return "fork" if not is_at_risk or fork_can_train() else "spawn"
 
 
 def fork_can_train() -> bool:
-    """Beside a GPU, `torch.cuda.is_available()` or one backward pass is enough to spoil every later fork."""
+    """Beside a GPU, `torch.cuda.is_available()` or one backward pass is enough to spoil every later fork.
+
+    With some builds of torch, such as conda-forge's on OpenBLAS, so is one matrix product on several threads.
+    """
+    threads = torch.get_num_threads()
+
+    def take_a_step() -> None:
+        torch.set_num_threads(threads)
+        weights = torch.ones(256, 256, requires_grad=True)
+        (weights @ weights).sum().backward()
+
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         pid = os.fork()
     if pid == 0:
         try:
+            faulthandler.disable()
+            replace_handler(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(10)
-            with torch.enable_grad():
-                torch.ones(1, requires_grad=True, device="cpu").sum().backward()
+            ThreadPoolExecutor(1).submit(take_a_step).result()  # a new thread, as the run would have
             os._exit(any(getattr(one, "_is_in_bad_fork", bool)() for one in backends.modules().values()))
         finally:
             os._exit(1)

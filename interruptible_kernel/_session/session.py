@@ -254,9 +254,12 @@ class Session:
         entering = (
             resume.entering(baseline, draws, steering.tuner, self._host.history) if resume else contextlib.nullcontext()
         )
-        with trace.loaders.watching(), contextlib.suppress(Finished), entering:
-            self._warn_if_no_loop()
-            self._evaluate(code)
+        try:
+            with trace.loaders.watching(), entering:
+                self._warn_if_no_loop()
+                self._evaluate(code)
+        except Finished:
+            pass  # from Python 3.12, `contextlib.suppress` would replace the user's exception group with a copy
         steering.best.tell_if_unseen()
         self._ending.has_only_restored = resume is not None and resume.has_only_restored
         control.value = trace.frame.value if self._cell.shows_value else None

@@ -85,7 +85,9 @@ def test_a_reloaded_module_whose_edit_is_only_indentation(tmp_path, monkeypatch)
 
 def test_autoreload_and_then_a_restart(kernel, tmp_path, monkeypatch):
     write(tmp_path / "helpers.py", MODULE)
-    kernel.must(f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n%load_ext IPython.extensions.autoreload\n%autoreload 2")
+    kernel.must(
+        f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n%load_ext IPython.extensions.autoreload\n%autoreload 2"
+    )
     try:
         kernel.must(IMPORT)
         requests = [kernel.run(f"%%train job --background\n{CELL}")]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import itertools
 import types
 from collections.abc import Iterable, Iterator
@@ -71,8 +70,10 @@ class ComprehensionHooks:
     def _chained(self, site: Site, rest: Iterator[object]) -> Iterator[object]:
         loop, frame = self._finished[site], self._trace.frame
         first = list(itertools.islice(rest, 1))  # a resume ends, and restores the earlier items, in this draw
-        with contextlib.suppress(GeneratorExit):  # `any` and `all` leave it early
+        try:  # noqa: SIM105, since `contextlib.suppress` would replace an exception group with a copy
             yield from itertools.chain(loop.restored, first, rest)
+        except GeneratorExit:  # `any` and `all` leave it early
+            pass
         if frame is self._trace.frame:
             self._loops.close(site)
         self._finished.pop(site, None)
