@@ -14,6 +14,7 @@ from . import _log
 
 _OURS = os.path.dirname(os.path.abspath(__file__)) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep
+_NOT_THE_USERS = tuple(map(os.path.normcase, (_OURS, *_STANDARD)))
 
 
 def is_our_file(filename: str) -> bool:
@@ -24,8 +25,9 @@ def is_our_file(filename: str) -> bool:
 def is_user_file(filename: str) -> bool:
     if filename.startswith("<"):
         return filename.startswith(("<ipython-input", "<cell"))
+    filename = os.path.normcase(filename)
     parts = filename.split(os.sep)
-    return not (filename.startswith((_OURS, *_STANDARD)) or "site-packages" in parts or "dist-packages" in parts)
+    return not (filename.startswith(_NOT_THE_USERS) or "site-packages" in parts or "dist-packages" in parts)
 
 
 def is_traced_module(name: object) -> bool:

@@ -15,7 +15,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from .. import _log, _text
+from .. import _log, _platform, _text
 from .._control.options import Options, notebook_folder
 from .._errors import BadInput, CheckpointError
 from .._store.attempts import Attempt, RunFolder
@@ -126,7 +126,7 @@ class Filing:
             target.parent.mkdir(exist_ok=True)
             run.rename(target)
             for attempt in RunFolder(target).attempts():
-                attempt.about.notebook = os.path.relpath(notebook, self._place.folder)
+                attempt.about.notebook = _platform.relative_path(notebook, self._place.folder)
                 attempt.save_manifest()
             return f"Moved {_text.path(run)} to {_text.path(target)}, since its notebook is now called {notebook.name}."
         return ""

@@ -44,6 +44,8 @@ class Retention:
         for found in _least_useful_first(attempts, current, options) if total > budget else ():
             if found.path not in needed:
                 found.attempt.remove([found.entry])
+                if found.entry in found.attempt.entries:
+                    break  # it is held open; a more useful one must not go in its place
                 deleted.append(found)
                 if (total := total - sizes[found.path]) <= budget:
                     break

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from .. import _platform
 from .._source.functions import find_source
 from .._source.sites import cached_weakly
 from .._state.codecs.stream import LARGEST_LOG
@@ -30,7 +31,7 @@ _APPENDS = {"a", "a+", "ab", "at", "ab+", "a+b"}
 def _named_by(code: Iterable[tuple[ast.AST, Mapping[str, Any]]]) -> set[str]:
     """Each piece of code comes with the variables that it sees."""
     texts = {text for node, variables in code for text in evaluated(_appended_to(node), variables)}
-    return texts | {os.path.relpath(handler.baseFilename) for handler in _handlers()}
+    return texts | {_platform.relative_path(handler.baseFilename) for handler in _handlers()}
 
 
 def capture(paths: Iterable[str]) -> SavedLogs:

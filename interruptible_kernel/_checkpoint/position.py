@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import _text
+from .. import _platform, _text
 from .._data import loaders
 from .._data.iterator_tracking import TrackedIterator
 from .._owner import is_user_class
@@ -22,7 +22,7 @@ from .._state.objects.randomness import States
 from .._tracing.fit_frame import FitFrame
 from .._tracing.frames import UNBOUND, Entry, Frame, Loop, Role, Seen
 from .._tracing.trace import Trace
-from .._tracing.written_files import ADVICE, open_for_writing
+from .._tracing.written_files import ADVICE
 from .schema import EntryRecord, FrameRecord, LoopRecord, SeenRecord, WorkersRecord
 
 
@@ -115,7 +115,7 @@ class PositionRecorder:
                         f"the loop on line {entry.site.line} began with a `{name}` that is gone. Keep it "
                         "under that name"
                     )
-            for path in sorted({*entry.writes} & open_for_writing()) if entry.writes else ():
+            for path in sorted(_platform.open_for_writing(entry.writes)):
                 self.obstacles.append(
                     f"line {entry.site.line} has {_text.path(Path(path))} open for writing through a library, and "
                     f"would empty it if it ran again. {ADVICE}"

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import msgspec
 
-from .. import _log, _text
+from .. import _log, _platform, _text
 from .._attempts import figures, selection
 from .._attempts.retention import Retention
 from .._attempts.selection import Found
@@ -71,7 +71,7 @@ class Saver:
         others = self.folder.attempts()
         attempt = attempt or self._new_attempt(others, step, earlier_metrics and earlier_metrics.parent)
         about, facts = attempt.about, options.facts
-        about.notebook = options.notebook_file and os.path.relpath(options.notebook_file, options.folder)
+        about.notebook = options.notebook_file and _platform.relative_path(options.notebook_file, options.folder)
         follows = about.facts.follows if about.facts.owner == facts.owner and step else facts.follows
         known = about.facts.ids if about.facts.owner == facts.owner else ()
         about.facts = msgspec.structs.replace(facts, ids=tuple(dict.fromkeys(known + facts.ids)), follows=follows)

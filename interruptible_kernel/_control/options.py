@@ -7,6 +7,7 @@ import math
 import os
 import re
 import stat
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,6 +27,7 @@ _EPOCHS = re.compile(r"(\d{0,9}) *epochs?", re.I | re.A)
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+) *([kmgt])i?b?", re.I | re.A)
 _NAME = re.compile(r"\w[\w.+=-]*( [\w.+=-]+)*")
 _RESERVED = re.compile(r"(checkpoints|con|prn|aux|nul|com\d|lpt\d)|.*\.", re.I)
+_DEVICE = re.compile(r"(con|prn|aux|nul|(com|lpt)[\d¹²³]) *(\..*)?", re.I)  # on Windows, whatever follows the dot
 _LONGEST_PART, _LONGEST_PATH = 255, 3500  # bytes; a checkpoint's own path has to fit under the system's 4,096
 
 
@@ -176,7 +178,8 @@ def parse_variables(flag: str, text: str) -> tuple[str, ...]:
 
 
 def check_name(name: str) -> str:
-    if not _NAME.fullmatch(name) or _RESERVED.fullmatch(name) or len(name.encode()) > 100:
+    is_a_device = sys.platform == "win32" and _DEVICE.fullmatch(name)
+    if not _NAME.fullmatch(name) or _RESERVED.fullmatch(name) or is_a_device or len(name.encode()) > 100:
         raise BadInput(
             f"{_shown(name)} cannot name a run, because it also names the run's folder. Use up to 100 letters, digits, "
             "`-`, `_` and `.`, as in `%%train resnet-18`. To choose where runs are kept, use `--dir PATH`."

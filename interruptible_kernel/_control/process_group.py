@@ -14,6 +14,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Iterator
 
 import psutil
@@ -44,9 +45,12 @@ class ProtectedGroup:
 
     @contextlib.contextmanager
     def holding_the_children(self) -> Iterator[None]:
-        own = os.getpgrp() if hasattr(os, "setpgid") else 0
+        if sys.platform == "win32":
+            yield
+            return
+        own = os.getpgrp()
         # Moving a child to the group that it is in tells whether it can be moved.
-        self._moved = [child.pid for child in psutil.Process().children() if own and _move(child.pid, own, own)]
+        self._moved = [child.pid for child in psutil.Process().children() if _move(child.pid, own, own)]
         try:
             for child in self._moved:
                 _move(child, own, self.joining()["process_group"])
@@ -71,14 +75,15 @@ class ProtectedGroup:
 
 
 def _group_of(process: int) -> int | None:
-    with _log.ignoring(OSError, "reading a process's group"):
-        return os.getpgid(process)
+    if sys.platform != "win32":
+        with _log.ignoring(OSError, "reading a process's group"):
+            return os.getpgid(process)
     return None
 
 
 def _move(process: int, source: int, target: int) -> bool:
     with _log.ignoring(OSError, "moving a child to another process group"):
-        if os.getpgid(process) == source:
+        if sys.platform != "win32" and os.getpgid(process) == source:
             os.setpgid(process, target)
             return True
     return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -128,7 +129,10 @@ class Run:
         """Wait until the run is no longer running, or for `timeout` seconds. Raises the error of a failed run."""
         if self._runner.thread is threading.current_thread():
             raise TrainingError("A run cannot wait for itself.")
-        self._control.wait_for(lambda: self.state is not State.running, timeout)
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        # In slices, since on Windows an interrupt does not end a wait.
+        while self.state is State.running and (left := deadline - time.monotonic()) > 0:
+            self._control.wait_for(lambda: self.state is not State.running, min(left, 0.1))
         if self.error:
             raise self.error.with_traceback(self._control.traceback)
         return self.state

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import signal
+import sys
 import threading
 import types
 
@@ -13,7 +14,7 @@ from .._owner import is_our_file
 
 def block_sigint() -> None:
     """Loader workers inherit this thread's signal mask, whether forked or spawned."""
-    if hasattr(signal, "pthread_sigmask"):
+    if sys.platform != "win32":
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
 
 

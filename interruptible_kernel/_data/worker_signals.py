@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import signal
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +25,7 @@ from . import loaders
 @contextlib.contextmanager
 def blocking_sigterm() -> Iterator[None]:
     """For workers, which inherit the mask: a scheduler signals every process, and the last step needs its batch."""
-    if not hasattr(signal, "pthread_sigmask"):
+    if sys.platform == "win32":
         yield
         return
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})

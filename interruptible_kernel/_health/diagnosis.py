@@ -8,7 +8,7 @@ import traceback
 from dataclasses import dataclass, field
 
 from .. import _text
-from . import limits, resources
+from . import limits, resources, stacks
 from .workers import ITEM_NOTE, WorkerReport, item_in
 
 _DOCTOR = "`%train doctor LOADER`, with your loader's name,"
@@ -194,7 +194,7 @@ def _of_death(worker: WorkerReport, observed: str, evidence: Evidence) -> Diagno
             "fewer workers, smaller batches or `prefetch_factor=1`. Keep a large index in an array, not "
             "in a Python list.",
         )
-    if number in (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL):
+    if stacks.is_a_native_fault(-number):
         cause = "a crash in native code that the dataset calls, often on a corrupt file. It is not a lack of memory."
         return Diagnosis(observed, cause, f"{_DOCTOR} names the item.")
     cause = "the dataset ended its own process." if number < 0 else "another program sent that signal."

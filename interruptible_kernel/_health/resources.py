@@ -62,10 +62,7 @@ class Meter:
             with _log.ignoring(psutil.Error, "measuring a worker"):
                 worker = self._workers.get(pid) or psutil.Process(pid)
                 cpu += worker.cpu_percent()
-                # A forked worker's RSS would count the kernel's pages again.
-                private[pid] = (
-                    worker.memory_full_info().uss if is_due or pid not in self._private else self._private[pid]
-                )
+                private[pid] = _private_memory(worker) if is_due or pid not in self._private else self._private[pid]
                 workers[pid] = worker
         self._workers, self._private = workers, private
         self._private_read = time.monotonic() if is_due else self._private_read
@@ -73,6 +70,11 @@ class Meter:
         return Resources(
             cpu / 100, self._cores, memory + sum(private.values()), limit, left, is_container, len(workers), _gpu()
         )
+
+
+def _private_memory(worker: psutil.Process) -> int:
+    """A forked worker's RSS would count the kernel's pages again. macOS, which spawns them, tells only root more."""
+    return int(worker.memory_info().rss if sys.platform == "darwin" else worker.memory_full_info().uss)
 
 
 def memory_bounds() -> tuple[int, int, bool]:

@@ -17,6 +17,7 @@ import torch
 
 from .. import _log
 from .._control.threads import block_sigint
+from .._errors import BadInput
 from . import agent, child
 from .job import Job
 from .link import KernelEnd
@@ -26,6 +27,8 @@ _TIME_TO_EXIT = 5.0  # seconds
 
 
 def choose_start_method(asked: str) -> str:
+    if sys.platform == "win32" and asked == "fork":
+        raise BadInput('Windows cannot fork a process. Nothing was run. Use `%config TrainMagics.start_method = ""`.')
     if asked:
         return asked
     has_started = torch.cuda.is_initialized() or (
@@ -39,6 +42,8 @@ def choose_start_method(asked: str) -> str:
 
 def fork_can_train() -> bool:
     """Beside a GPU, `torch.cuda.is_available()` or one backward pass is enough to spoil every later fork."""
+    if sys.platform == "win32":
+        return False
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         pid = os.fork()
@@ -127,7 +132,7 @@ class Launcher:
             for member in family:
                 with _log.ignoring(psutil.Error, "killing a process"):
                     member.kill()
-        if self._pid and hasattr(os, "killpg"):
+        if sys.platform != "win32" and self._pid:
             with _log.ignoring((ProcessLookupError, PermissionError), "killing a process group"):
                 os.killpg(self._pid, signal.SIGKILL)  # the workers of a process that has died already
 

@@ -120,7 +120,11 @@ class Replay:
         self._files.repair()
         runs = self._runs(frame, site)
         if runs and site.has_call and self._trace.replay:
-            self._files.protect(written_files.texts_passed(site, frame.visible()))
+            try:
+                self._files.protect(written_files.texts_passed(site, frame.visible()))
+            except PermissionError as error:
+                file = error.filename2 or error.filename or "a file"
+                self.refuse(f"Line {site.line} may change {file}, which is locked. Close it, or restart the kernel.")
         return runs
 
     def explain(self, error: Exception) -> str:
@@ -421,7 +425,7 @@ class Replay:
         for path in self._files.still_open():
             self.refuse(
                 f"The cell opens {_text.path(path)} afresh, through a library that cannot go on with the file as the "
-                f"run left it. {written_files.ADVICE}."
+                f"run left it. {written_files.ADVICE}.{self._files.whereabouts(path)}"
             )
         self._observer.before_restoring(record)
         self._guarded(lambda: self.state.restore_all(frames, loops))

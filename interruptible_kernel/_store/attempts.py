@@ -118,12 +118,13 @@ class Attempt:
         return self.folder / entry.file
 
     def remove(self, entries: Collection[CheckpointEntry]) -> None:
-        names = {entry.file for entry in entries}
-        self.about.checkpoints = [entry for entry in self.entries if entry.file not in names]
-        for path in (self.folder / name for name in names):
+        """One that cannot be deleted, as on Windows while it is open, stays entered for the next try."""
+        for path in {self.folder / entry.file for entry in entries}:
             _delete(path)
-            for folder in () if path.exists() else _side_folders(path):
-                _clear(folder)
+            if not path.is_file():
+                self.about.checkpoints = [entry for entry in self.entries if entry.file != path.name]
+                for folder in _side_folders(path):
+                    _clear(folder)
 
     def pin(self, entry: CheckpointEntry) -> None:
         """Keep a checkpoint that the user has been pointed to. Any process may, so it is not in attempt.json."""
@@ -144,6 +145,8 @@ class Attempt:
     def delete(self) -> None:
         self.clear_leftovers()
         self.remove(self.entries)
+        if self.entries:
+            return
         for name in (METRICS, OUTPUT, _PIN, _MANIFEST, *(path.name for path in self.set_up_files())):
             _delete(self.folder / name)
         with _log.ignoring(OSError, "removing an attempt's folder"):

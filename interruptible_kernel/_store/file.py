@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import re
+import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -50,9 +51,9 @@ def read(path: Path) -> Contents:
     except OSError as error:
         raise CheckpointError(f"Cannot read {name}: {error.strerror or error}.") from None
     try:
-        contents = torch.load(
-            str(path), map_location="cpu", weights_only=True, mmap=path.stat().st_size >= _MAPPED_FROM
-        )
+        # Windows could neither replace nor delete the file for as long as one of its tensors lived.
+        maps = sys.platform != "win32" and path.stat().st_size >= _MAPPED_FROM
+        contents = torch.load(str(path), map_location="cpu", weights_only=True, mmap=maps)
     except Exception as error:
         raise _foreign(name, "it holds more than tensors and plain data") from error
     version = contents.get("format") if isinstance(contents, dict) else None

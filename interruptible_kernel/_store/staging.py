@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import mmap
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from typing import Any
 
 import torch
 
-from .. import _log
+from .. import _log, _platform
 from . import copies
 from .direct import address_of, huge_pages
 
@@ -45,9 +44,8 @@ class Staging:
             return
         self.release()
         buffer = huge_pages(int(size * _HEADROOM) + 2**16)
-        with _log.ignoring((AttributeError, OSError), "keeping the staging memory out of forks"):
-            # Or each new loader worker would share it, and the next copy would fault on every page.
-            buffer.madvise(mmap.MADV_DONTFORK)
+        # Or each new loader worker would share it, and the next copy would fault on every page.
+        _platform.advise(buffer, "MADV_DONTFORK")
         with torch.inference_mode(False):  # or it could be written to in that mode only
             self._memory = torch.frombuffer(buffer, dtype=torch.uint8)
         self._work = threading.Thread(

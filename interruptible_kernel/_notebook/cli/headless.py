@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import shlex
 import signal
 import sys
 from pathlib import Path
@@ -42,7 +41,7 @@ def run(path: Path, *, resume: bool) -> int:
     except BadInput as error:
         print(error, file=sys.stderr)
         return REFUSED
-    command, path = f"{shlex.quote(str(path))} --resume", path.absolute()
+    command, path = f"{_text.argument(str(path))} --resume", path.absolute()
     shell = start_shell(path)
     notebook = Headless(shell, command, resume)
     attach(shell, notebook)

@@ -137,4 +137,6 @@ def about_the_best(found: selection.Found, attempts: list[Attempt], current: Att
 
 def _delete(attempt: Attempt) -> str:
     attempt.delete()
+    if attempt.entries:
+        return f", except {_text.names(one.file for one in attempt.entries)}, which may be open in another program"
     return ", except files that are not ours" * attempt.folder.exists()

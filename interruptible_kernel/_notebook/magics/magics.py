@@ -252,7 +252,7 @@ class TrainMagics(Defaults):
 
     def _doctor(self, expression: str) -> None:
         if expression:
-            doctor_output.examine(expression, self._notebook.namespace)
+            doctor_output.examine(expression, self._notebook.namespace, self.start_method)
         else:
             print(
                 doctor_output.machine(
