@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-import os
 import shlex
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -63,10 +63,11 @@ def path(location: Path) -> str:
 
 
 def argument(text: str) -> str:
-    """Quoted as a magic's line needs it."""
-    if all(letter.isalnum() or letter in "-_./:\\" for letter in text):
+    """Quoted as a magic's line needs it, and the system's shell."""
+    is_windows = sys.platform == "win32"
+    if all(letter.isalnum() or letter in "-_./:" + "\\" * is_windows for letter in text):
         return text
-    return f'"{text}"' if os.name == "nt" else shlex.quote(text)
+    return f'"{text}"' if is_windows and '"' not in text else shlex.quote(text)
 
 
 def cause(error: BaseException) -> str:

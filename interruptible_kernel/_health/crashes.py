@@ -33,8 +33,10 @@ class Recorder:
         self.folder = folder_of(run_folder, rank)
         self.folder.mkdir(parents=True, exist_ok=True)
         identity = {"pid": os.getpid(), "born": psutil.Process().create_time(), "host": socket.gethostname()}
+        about = about | {"platform": sys.platform}
         (self.folder / "run.json").write_text(json.dumps(about | identity | {"kills": resources.out_of_memory_kills()}))
-        with open(self.folder / "step", "w+b", buffering=0) as file:
+        (self.folder / "step").touch()
+        with open(self.folder / "step", "r+b", buffering=0) as file:  # Windows empties no file that is still mapped
             file.write(bytes(8))
             # Mapped memory survives even SIGKILL, and costs a step no system call.
             self.step = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
@@ -128,23 +130,30 @@ def _how_to_go_on(run: dict[str, Any]) -> str:
     return f"run your set-up cells, then the training cell {how}"
 
 
-def describe(folder: Path, signal_name: str = "", saved: str = "") -> str:
+def describe(folder: Path, exit_code: int | None = None, saved: str = "") -> str:
+    """Only a training process has a known exit code; a kernel has none."""
     run = json.loads((folder / "run.json").read_bytes())
     now = _read_if_there(folder / "now.json") | _read_if_there(folder / "state.json")
-    fault = (folder / "fault").read_text(errors="replace")
-    signal_name = signal_name or stacks.signal_in_dump(fault)
+    fault = (folder / "fault").read_text(errors="replace") if _has_fault(folder) else ""
+    signal_name = stacks.signal_in_dump(fault) if exit_code is None else stacks.ending(exit_code)
     if where := stacks.describe(stacks.from_dump(fault, run["sources"])):
         observed = f"{signal_name} at:{where}"
     else:
-        how = signal_name or "It left no trace, as happens with SIGKILL or a power cut"
+        kill = "Task Manager" if run.get("platform") == "win32" else "SIGKILL"
+        how = signal_name or f"It left no trace, as happens with {kill} or a power cut"
         observed = f"{how}." + (f" A moment earlier it was at:{now['where']}" if now.get("where") else "")
     memory = now.get("memory", [])
     if memory:
         sizes = ", ".join(_text.size(used) for used, _, _ in memory)
         left, limit = map(_text.size, memory[-1][1:])
         observed += f"\n    Memory in its last seconds: {sizes}, with {left} of {limit} free."
-    is_exit = signal_name.startswith("exit")
-    cause = "native code, or `os._exit()`, ended the process." if is_exit else _cause(run, memory, bool(fault))
+    if fault or exit_code is None or stacks.crash_name(exit_code):  # on Windows, an abort may be the exit code 3
+        has_fault = bool(fault) or (exit_code in stacks.WINDOWS_FAULTS)
+        cause = _cause(run, memory, has_fault, is_kernel=exit_code is None)
+    elif run.get("platform") == "win32":
+        cause = "native code, `os._exit()` or another program ended the process."
+    else:
+        cause = "native code, or `os._exit()`, ended the process."
     paused = ", while it was paused" * (now.get("state") == "paused")
     saved = saved or now.get("checkpoint") or _NOTHING
     return f", after step {step_in(folder):,}{paused}.\nObserved: {observed}\nLikely cause: {cause}\nSaved: {saved}."
@@ -160,12 +169,12 @@ def step_in(folder: Path) -> int:
 
 def _has_fault(folder: Path) -> bool:
     try:
-        return (folder / "fault").stat().st_size > 0
+        return bool(stacks.signal_in_dump((folder / "fault").read_text(errors="replace")))
     except OSError:
         return False
 
 
-def _cause(run: dict[str, Any], memory: list[list[int]], has_fault: bool) -> str:
+def _cause(run: dict[str, Any], memory: list[list[int]], has_fault: bool, *, is_kernel: bool) -> str:
     is_tight = bool(memory) and memory[-1][1] < max(0.05 * memory[-1][2], 2 * (memory[-1][0] - memory[-2:][0][0]))
     if has_fault:
         return "a crash in native code under that line. " + (
@@ -175,6 +184,11 @@ def _cause(run: dict[str, Any], memory: list[list[int]], has_fault: bool) -> str
         return "memory ran out: the system has recorded an out-of-memory kill since the run began."
     if is_tight:
         return "memory ran out: the figures point to it."
+    if is_kernel and run.get("platform") == "win32":
+        return (
+            "a kill from outside. On Windows, that is how VS Code restarts a kernel, which leaves no time to save: "
+            "interrupt the run before you restart."
+        )
     return (
         "a kill from outside. The figures do not point to memory, though one sudden large allocation would "
         "not show in them."

@@ -12,10 +12,13 @@ import itertools
 import json
 import math
 import mmap
+import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import time
+import types
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,9 +28,10 @@ import torch
 from torch.utils import data
 
 from .. import _log, _text
-from .._patches import replace_attribute, replace_handler
+from .._patches import replace_attribute, replace_handler, replace_item
 
 _FILE_BYTES, _NUMBER_BYTES = 1024, 24
+_NOT_DATA = (".py", ".pyc", ".so", ".pyd", ".dll", ".found", ".ready")
 _TRIAL_SECONDS, _TRIAL_BATCHES = 3.0, 2000  # a short loader is repeated this far, to give a race its chance
 
 
@@ -37,12 +41,21 @@ class ProgressFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         with open(path, "a+b") as file:
-            file.truncate(_FILE_BYTES)
+            if not file.tell():  # Windows resizes no file that another process has mapped
+                file.truncate(_FILE_BYTES)
             self._memory = mmap.mmap(file.fileno(), _FILE_BYTES)
         self.numbers = memoryview(self._memory)[:_NUMBER_BYTES].cast("q")
 
     def __reduce__(self) -> tuple[object, ...]:
         return ProgressFile, (self.path,)
+
+    def close(self) -> None:
+        """So that Windows can delete the file. The last reading stays."""
+        self.numbers.release()
+        mapped, self._memory = self._memory, mmap.mmap(-1, _FILE_BYTES)
+        self._memory[:] = mapped[:]
+        mapped.close()
+        self.numbers = memoryview(self._memory)[:_NUMBER_BYTES].cast("q")
 
     @property
     def file(self) -> str:
@@ -65,6 +78,11 @@ class ProgressFile:
     def report(self, index: int, problem: str) -> None:
         with open(self.path.with_suffix(".found"), "a") as file:
             file.write(json.dumps([index, problem, self.file]) + "\n")
+
+    def refusal(self) -> str:
+        """Why the child could not unpickle its subject."""
+        refused = self.path.with_suffix(".refused")
+        return str(json.loads(refused.read_bytes())) if refused.exists() else ""
 
     def findings(self) -> list[list[Any]]:
         found = self.path.with_suffix(".found")
@@ -91,6 +109,10 @@ class Subject:
     loader: Any  # None for a bare dataset
     dataset: Any
 
+    @classmethod
+    def of(cls, value: Any) -> Subject:
+        return cls(value, value.dataset) if is_loader(value) else cls(None, value)
+
     @property
     def is_fastai(self) -> bool:
         return hasattr(self.loader, "fake_l")
@@ -112,8 +134,11 @@ class Subject:
             (self.loader.collate_fn if self.loader else data.default_collate)(items[-size:])
 
     def with_settings(self, settings: Mapping[str, Any]) -> Iterable[object]:
-        if "sharing" in settings:
-            torch.multiprocessing.set_sharing_strategy(settings["sharing"])
+        torch.multiprocessing.set_sharing_strategy(settings["sharing"])
+        multiprocessing.set_start_method(settings["start_method"], force=True)
+        if settings["start_method"] != "fork" and settings["num_workers"]:
+            # Such workers cannot import the notebook. This way the error names what they lack.
+            replace_item(sys.modules, "__main__", types.ModuleType("__main__"))  # type: ignore[arg-type]
         if self.is_fastai:
             self.loader.fake_l.num_workers = settings["num_workers"]
             return self.loader  # type: ignore[no-any-return]
@@ -123,31 +148,42 @@ class Subject:
         )
         if not settings["num_workers"]:
             loader.timeout = 0
-        for name in ("num_workers", "multiprocessing_context"):
-            if name in settings:
-                setattr(loader, name, settings[name])
+        loader.num_workers = settings["num_workers"]
+        loader.multiprocessing_context = settings["start_method"] if loader.num_workers else None
         return loader
 
 
-def in_child(progress: ProgressFile, task: Callable[..., None], *arguments: object) -> None:
-    if hasattr(os, "setpgid"):
+def is_loader(value: object) -> bool:
+    return isinstance(value, data.DataLoader) or hasattr(value, "fake_l")
+
+
+def in_child(progress: ProgressFile, task: Callable[..., None], subject: Subject | Path, *arguments: object) -> None:
+    """A process that is spawned finds its subject in a file."""
+    if sys.platform != "win32":
         os.setpgid(0, 0)  # out of an interrupt's way, and so that its own workers can be ended with it
         replace_handler(signal.SIGTERM, signal.SIG_DFL)
-    null = open(os.devnull, "w")  # noqa: SIM115
+    null = open(os.devnull, "w", encoding="utf-8", errors="replace")  # noqa: SIM115
     replace_attribute(sys, "stdout", null)
     replace_attribute(sys, "stderr", null)
     os.dup2(sys.stdout.fileno(), 2)
     torch.set_num_threads(1)
+    if isinstance(subject, Path):
+        try:
+            with open(subject, "rb") as file:
+                subject = Subject.of(pickle.load(file))
+        except Exception as error:
+            progress.path.with_suffix(".refused").write_text(json.dumps(_said(error)))
+            os._exit(0)
 
     def note_files(event: str, details: tuple[object, ...]) -> None:
         if event == "open" and isinstance(details[0], str | os.PathLike):
             path = os.fspath(details[0])
-            if not path.endswith((".py", ".pyc", ".so", ".found", ".ready")) and not path.startswith(("/proc", "/dev")):
+            if not path.endswith(_NOT_DATA) and not path.startswith(("/proc", "/dev")):
                 progress.note_file(path)
 
     progress.note_ready()
     sys.addaudithook(note_files)
-    task(progress, *arguments)
+    task(progress, subject, *arguments)
     os._exit(0)
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
+import functools
 import multiprocessing
 import os
-import signal
+import pickle
 import sys
 import tempfile
 import time
@@ -16,10 +17,10 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from .. import _log, _text
+from .. import _log, _platform, _text
 from .._errors import BadInput
 from . import data_checks, resources, stacks
-from .data_checks import ProgressFile, Subject
+from .data_checks import ProgressFile, Subject, is_loader
 from .diagnosis import NO_WORKERS
 from .workers import start_method
 
@@ -30,8 +31,8 @@ _MOST_CRASHES = 200  # each costs a new process
 
 _CURES: list[tuple[str, dict[str, object]]] = [
     ('`torch.multiprocessing.set_sharing_strategy("file_system")`', {"sharing": "file_system"}),
-    ('`multiprocessing_context="spawn"`', {"multiprocessing_context": "spawn"}),
-    ('`multiprocessing_context="fork"`', {"multiprocessing_context": "fork"}),
+    ('`multiprocessing_context="spawn"`', {"start_method": "spawn"}),
+    ('`multiprocessing_context="fork"`', {"start_method": "fork"}),
     (NO_WORKERS, {"num_workers": 0}),
 ]
 
@@ -39,12 +40,12 @@ _CURES: list[tuple[str, dict[str, object]]] = [
 class _Child:
     """One process that reads the user's data."""
 
-    def __init__(self, folder: str, task: Callable[..., None], *arguments: Any) -> None:
+    def __init__(self, folder: str, task: Callable[..., None], subject: Subject | Path, *arguments: Any) -> None:
         descriptor, path = tempfile.mkstemp(dir=folder)
         os.close(descriptor)
         self.progress, self.arguments = ProgressFile(Path(path)), arguments
-        context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-        self._process = context.Process(target=data_checks.in_child, args=(self.progress, task, *arguments))  # type: ignore[attr-defined]
+        context = multiprocessing.get_context("spawn" if isinstance(subject, Path) else "fork")
+        self._process = context.Process(target=data_checks.in_child, args=(self.progress, task, subject, *arguments))  # type: ignore[attr-defined]
         self._process.start()
         self._seen: list[int] = []
         self._moved_at = time.monotonic()
@@ -60,31 +61,40 @@ class _Child:
             if starting > 0:
                 return _NEVER_STARTS.format(START_WITHIN) if waited > START_WITHIN else None
             return f"hangs: nothing came for {HANG_AFTER:g} s" if waited > HANG_AFTER else None
-        return (
-            f"crashes the process with {stacks.signal_name(-code)}"
-            if code < 0
-            else f"ends the process with code {code}" * bool(code)
-        )
+        if refusal := self.progress.refusal():
+            raise pickle.UnpicklingError(refusal)
+        crash = stacks.crash_name(code)
+        return f"crashes the process with {crash}" if crash else f"ends the process with code {code}" * bool(code)
 
     def end(self) -> None:
-        with _log.ignoring((OSError, AttributeError), "killing a process group"):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        _platform.kill_group(self._process.pid)
         self._process.kill()
         self._process.join()
+        self.progress.close()
 
 
 class Doctor:
     """One examination of a loader or dataset."""
 
-    def __init__(self, name: str, subject: Any, show_progress: Callable[[str, int, int | None], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        subject: Any,
+        show_progress: Callable[[str, int, int | None], None],
+        *,
+        can_fork: bool = sys.platform == "linux",
+        portable: Callable[[object], object] = lambda value: value,
+    ) -> None:
+        """`portable` gives what is pickled in the subject's place, for a process that is not forked."""
         self._name, self._show_progress = name, show_progress
-        self._subject = Subject(subject, subject.dataset) if is_loader(subject) else Subject(None, subject)
+        self._subject, self._can_fork = Subject.of(subject), can_fork
+        self._portable = functools.partial(portable, subject)
         self._found: dict[tuple[int, str], str] = {}
         self._children: list[_Child] = []
         self._read = 0
 
     def examine(self) -> str:
-        with tempfile.TemporaryDirectory(prefix="train-doctor-") as self._folder:
+        with tempfile.TemporaryDirectory(prefix="train-doctor-", ignore_cleanup_errors=True) as self._folder:
             try:
                 self._read_items()
                 return (
@@ -92,6 +102,11 @@ class Doctor:
                     if self._found
                     else f"Each of the {self._read:,} items of `{self._name}` is fine alone. {self._try_workers()}"
                 )
+            except pickle.PickleError as error:
+                raise BadInput(
+                    f"The doctor cannot fork here, and cannot send `{self._name}` to another process: {error}. Open "
+                    "files and connections in `__getitem__`, on first use, as spawned workers need too."
+                ) from None
             finally:
                 for child in self._children:
                     self._collect(child)
@@ -110,7 +125,7 @@ class Doctor:
         lanes = 1 if count is None else max(1, min(4, int(resources.cores()), count // 8))
         bad: set[int] = set()
         for lane in range(lanes):
-            self._start(data_checks.read_items, subject, range(lane, count or 0, lanes), set())
+            self._start(data_checks.read_items, range(lane, count or 0, lanes), set())
         while self._children:
             time.sleep(0.02)
             for child in list(self._children):
@@ -122,29 +137,22 @@ class Doctor:
                     bad.add(index := child.progress.numbers[0])
                     self._found[index, outcome] = child.progress.file
                     if count and len(bad) < _MOST_CRASHES:
-                        self._start(
-                            data_checks.read_items, subject, child.arguments[1][child.progress.numbers[1] :], set(bad)
-                        )
+                        self._start(data_checks.read_items, child.arguments[0][child.progress.numbers[1] :], set(bad))
             self._show_progress("items", self._read + sum(child.progress.numbers[1] for child in self._children), count)
         if count and isinstance(subject.loader, data.DataLoader):
-            child = self._finish("sampler", data_checks.check_sampler, subject)[0]
+            child = self._finish("sampler", data_checks.check_sampler)[0]
             self._found |= {(index, problem): "" for index, problem, _ in child.progress.findings()}
 
     def _try_workers(self) -> str:
         loader = self._subject.loader
         workers = getattr(getattr(loader, "fake_l", loader), "num_workers", 0) or 2
-        problem = self._trial({"num_workers": workers})
+        sharing = torch.multiprocessing.get_sharing_strategy()
+        usual = {"num_workers": workers, "start_method": start_method(loader), "sharing": sharing}
+        problem = self._trial(usual, {"num_workers": workers})
         if not problem:
             return f"A pass with {workers} worker{'s' * (workers > 1)} is fine too."
         text = f"With {workers} worker{'s' * (workers > 1)} it fails: {problem}"
-        used = start_method(loader)
-        no_change = {used, "fork", "spawn"} if self._subject.is_fastai else {used}  # fastai chooses its own
-        cures = [
-            name
-            for name, settings in _CURES
-            if settings.get("multiprocessing_context") not in no_change
-            and not self._trial({"num_workers": workers} | settings)
-        ]
+        cures = [name for name, change in _CURES if self._can_try(usual, change) and not self._trial(usual, change)]
         if not cures:
             return f"{text}\nIt fails without workers too, so the fault is in the sampler or the collate function."
         descriptors = any(
@@ -154,22 +162,49 @@ class Doctor:
             " Likely cause: the dataset closes a file descriptor that it does not own, or closes one twice."
             * descriptors
         )
+        if "__main__" in problem and usual["start_method"] != "fork":
+            cause = (
+                f" Likely cause: workers start by {usual['start_method']} here, and cannot use a class or function "
+                "that is defined in the notebook. Move it into a .py file, and import it."
+            )
         return (
             f"{text}\nSo the fault is in the worker set-up, not in an item.{cause}\nEach of these cured "
             f"it:{_text.bullets(cures)}"
         )
 
-    def _trial(self, settings: dict[str, Any]) -> str:
-        label = ", ".join(f"{name}={value}" for name, value in settings.items())
-        child, outcome = self._finish(f"batches with {label}", data_checks.read_batches, self._subject, settings)
+    def _can_try(self, usual: Mapping[str, object], change: Mapping[str, object]) -> bool:
+        if "start_method" in change and self._subject.is_fastai:  # it chooses its own
+            return False
+        is_unsafe = change.get("start_method") == "fork" and sys.platform != "linux"
+        return not is_unsafe and not change.items() <= usual.items()
+
+    def _trial(self, usual: Mapping[str, object], change: Mapping[str, object]) -> str:
+        label, settings = ", ".join(f"{name}={value}" for name, value in change.items()), {**usual, **change}
+        # A fork would take the kernel's fork server for its own child.
+        spawns = settings["start_method"] == "forkserver" and bool(settings["num_workers"])
+        try:
+            child, outcome = self._finish(f"batches with {label}", data_checks.read_batches, settings, spawns=spawns)
+        except pickle.PickleError as error:
+            return str(error)
         return next((problem for _, problem, _ in child.progress.findings()), outcome and f"it {outcome}")
 
-    def _start(self, task: Callable[..., None], *arguments: object) -> _Child:
-        self._children.append(_Child(self._folder, task, *arguments))
+    def _start(self, task: Callable[..., None], *arguments: object, spawns: bool = False) -> _Child:
+        subject = self._subject if self._can_fork and not spawns else self._pickled()
+        self._children.append(_Child(self._folder, task, subject, *arguments))
         return self._children[-1]
 
-    def _finish(self, label: str, task: Callable[..., None], *arguments: object) -> tuple[_Child, str]:
-        child = self._start(task, *arguments)
+    def _pickled(self) -> Path:
+        path = Path(self._folder, "subject")
+        if not path.exists():
+            portable = self._portable()
+            with open(path, "wb") as file:
+                pickle.dump(portable, file, 5)
+        return path
+
+    def _finish(
+        self, label: str, task: Callable[..., None], *arguments: object, spawns: bool = False
+    ) -> tuple[_Child, str]:
+        child = self._start(task, *arguments, spawns=spawns)
         while (outcome := child.outcome()) is None:
             is_starting = child.progress.numbers[2] > 0 and child.progress.starting() > 0
             self._show_progress(label + " (workers are starting)" * is_starting, child.progress.numbers[1], None)
@@ -180,7 +215,7 @@ class Doctor:
 
     def _collect(self, child: _Child) -> None:
         child.end()
-        if len(child.arguments) == 3:
+        if len(child.arguments) == 2:
             self._read += child.progress.numbers[1]
             self._found |= {(index, problem): file for index, problem, file in child.progress.findings()}
 
@@ -202,10 +237,6 @@ class Doctor:
             f"`{self._name}` has {count:,} bad item{'s' * (count > 1)} among {self._read:,} "
             f"read:{_text.bullets(lines, 100)}"
         )
-
-
-def is_loader(value: object) -> bool:
-    return isinstance(value, data.DataLoader) or hasattr(value, "fake_l")
 
 
 def can_examine(value: object) -> bool:

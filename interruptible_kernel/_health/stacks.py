@@ -20,12 +20,24 @@ from typing import Any
 from .._owner import is_our_file, is_user_file
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U000[0-9a-f]{5})")
 _SIGNALS = {
     "Segmentation fault": "SIGSEGV",
     "Aborted": "SIGABRT",
     "Bus error": "SIGBUS",
     "Illegal instruction": "SIGILL",
 }
+# The exit codes of a crash on Windows. faulthandler shows each by its name here, or as a number.
+WINDOWS_FAULTS = {
+    0xC0000005: "an access violation",
+    0xC0000006: "a page error",
+    0xC000001D: "an illegal instruction",
+    0xC0000094: "an int divide by zero",
+    0xC00000FD: "a stack overflow",
+    0xC0000374: "a corrupted heap",
+    0xC0000409: "an abort",
+}
+_HEADING = re.compile(r"(?:Fatal Python error|Windows fatal exception): (.*)")
 
 
 def describe(stack: list[FrameSummary]) -> str:
@@ -47,10 +59,10 @@ def cell_sources() -> dict[str, list[str]]:
 
 def from_dump(text: str, sources: Mapping[str, list[str]] | None = None) -> list[FrameSummary]:
     """The stack in faulthandler's latest dump: of the thread that crashed, or else of the one that runs user code."""
-    threads = re.split(r"^(?=Current thread|Thread 0x|Stack \()", text.rpartition("Fatal Python error")[2], flags=re.M)
+    threads = re.split(r"^(?=Current thread|Thread 0x|Stack \()", _HEADING.split(text)[-1], flags=re.M)
     stacks = []
     for thread in threads[1:]:
-        frames = [(_unescaped(file), int(line), name) for file, line, name in reversed(_FRAME.findall(thread))]
+        frames = [(_file(file, sources or {}), int(line), name) for file, line, name in _FRAME.findall(thread)[::-1]]
         stack = [FrameSummary(file, line, name, line=_source(file, line, sources or {})) for file, line, name in frames]
         is_users = any(is_user_file(frame.filename) for frame in stack)
         stacks.append((is_users, not thread.startswith("Thread"), stack))
@@ -58,8 +70,30 @@ def from_dump(text: str, sources: Mapping[str, list[str]] | None = None) -> list
 
 
 def signal_in_dump(text: str) -> str:
-    found = re.findall(r"Fatal Python error: (.*)", text)
-    return signal_name(getattr(signal, _SIGNALS.get(found[-1], "SIGFPE"))) if found else ""
+    """Nothing if it tells of no crash: on Windows, faulthandler also notes exceptions that a library has handled."""
+    if not (found := [*_HEADING.finditer(text)]):
+        return ""
+    heading, what = found[-1][0], found[-1][1].strip()
+    if heading.startswith("Windows"):
+        known = WINDOWS_FAULTS.items()
+        return next((crash_name(code) for code, name in known if name.endswith(what) or what == f"code {code:#x}"), "")
+    name = _SIGNALS.get(what, "SIGFPE")
+    return signal_name(getattr(signal, name)) if hasattr(signal, name) else name
+
+
+def crash_name(exit_code: int) -> str:
+    """The signal, or the exception of Windows, that has ended a process. Nothing if it has ended itself."""
+    if exit_code >= 0xC0000000:
+        return f"{WINDOWS_FAULTS.get(exit_code, 'an exception')} ({exit_code:#x})"
+    return signal_name(-exit_code) if exit_code < 0 else ""
+
+
+def ending(exit_code: int) -> str:
+    return crash_name(exit_code) or f"exit code {exit_code}"
+
+
+def is_a_native_fault(exit_code: int) -> bool:
+    return exit_code in WINDOWS_FAULTS or -exit_code in (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 
 
 def signal_name(number: int) -> str:
@@ -79,8 +113,11 @@ def _source(file: str, line: int, sources: Mapping[str, list[str]]) -> str:
     return "".join(sources[file][line - 1 : line]) if file in sources else linecache.getline(file, line)
 
 
-def _unescaped(name: str) -> str:
-    return re.sub(r"\\(?:x(\w\w)|u(\w{4}))", lambda match: chr(int(match[1] or match[2], 16)), name)
+def _file(name: str, sources: Mapping[str, list[str]]) -> str:
+    """faulthandler escapes what is not ASCII, but not the backslashes of a Windows path, as in `C:\\users\\x64`."""
+    if name in sources or os.path.isfile(name):
+        return name
+    return _ESCAPE.sub(lambda match: chr(int(match[0][2:], 16)), name)
 
 
 def stack_of(thread: threading.Thread) -> list[traceback.FrameSummary]:

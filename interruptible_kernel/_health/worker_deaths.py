@@ -28,13 +28,16 @@ class WorkerDeaths:
     def guard(self) -> None:
         """Call often: there is nothing to do until the user has imported torch."""
         handling = sys.modules.get("torch.utils.data._utils.signal_handling")
-        is_possible = hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread()
+        is_possible = threading.current_thread() is threading.main_thread()
         if self._is_installed or not is_possible or not hasattr(handling, "_set_SIGCHLD_handler"):
             return
         self._is_installed = True
         handling._set_SIGCHLD_handler()  # type: ignore[union-attr]
+        if sys.platform != "win32":
+            self._wrap(signal.SIGCHLD)
 
-        torchs = signal.getsignal(signal.SIGCHLD)
+    def _wrap(self, child_signal: int) -> None:
+        torchs = signal.getsignal(child_signal)
 
         def handle(number: int, frame: FrameType | None) -> None:
             try:
@@ -45,7 +48,7 @@ class WorkerDeaths:
                     raise
                 self.messages.append(str(error).strip())
 
-        self._undo.enter_context(replace_handler(signal.SIGCHLD, handle))
+        self._undo.enter_context(replace_handler(child_signal, handle))
 
 
 def _is_waiting_for(message: str, frame: FrameType | None) -> bool:

@@ -7,6 +7,7 @@ import mmap
 import multiprocessing.queues
 import os
 import signal
+import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from typing import Any
 import psutil
 
 from .. import _log, _text
-from .._patches import replace_attribute
+from .._patches import replace_attribute, replace_handler
 from . import stacks
 
 ITEM_NOTE = "The dataset was asked for item "
@@ -36,6 +37,8 @@ class WorkerProbe:
 
     def __call__(self, worker: int) -> None:
         base = Path(self.folder, f"worker-{os.getpid()}")
+        if sys.platform == "win32":  # Ctrl-C reaches every process of a console, and there is no mask to inherit
+            replace_handler(signal.SIGINT, signal.SIG_IGN)
         with _log.ignoring((OSError, ImportError, AttributeError), "starting a worker's probe"):
             _start_probe(base)
         try:
@@ -61,12 +64,10 @@ class WorkerReport:
     def __str__(self) -> str:
         if self.exit_code is None:
             state = "is still starting" if self.is_starting else self.state
+        elif crash := stacks.crash_name(self.exit_code):
+            state = f"was killed by {crash}"
         else:
-            state = (
-                f"was killed by {stacks.signal_name(-self.exit_code)}"
-                if self.exit_code < 0
-                else f"exited with code {self.exit_code}"
-            )
+            state = f"exited with code {self.exit_code}"
         batch = f" while loading items {self.batch}" if self.batch else ""
         lost = f"\n    It could not send a batch: {self.lost_batch}" if self.lost_batch else ""
         return f"Worker {self.pid} {state}{batch}.{self.stack}{lost}"
@@ -79,7 +80,7 @@ def start_method(loader: object = None) -> str:
 
 
 def read_reports(workers: list[BaseProcess], folder: Path, *, live_stacks: bool = False) -> list[WorkerReport]:
-    if live_stacks and hasattr(signal, "SIGUSR2"):
+    if sys.platform != "win32" and live_stacks:
         for worker in workers:
             # Only a worker that has left a file has a handler; the signal would kill any other.
             if worker.pid and worker.exitcode is None and (folder / f"worker-{worker.pid}.batch").exists():
@@ -105,7 +106,8 @@ def forget(folder: Path, except_pids: set[int]) -> None:
     for path in folder.glob("worker-*"):
         pid = int(path.stem.partition("-")[2])
         if pid not in except_pids and not psutil.pid_exists(pid):  # a new one is not listed until all have begun
-            path.unlink(missing_ok=True)
+            with _log.ignoring(OSError, "deleting the notes of a worker that has ended"):
+                path.unlink()
 
 
 def item_in(error: BaseException) -> str | None:
@@ -128,7 +130,7 @@ def _start_probe(base: Path) -> None:
     dump = open(base.with_suffix(".stack"), "a")  # noqa: SIM115
     faulthandler.disable()
     faulthandler.enable(dump, all_threads=False)
-    if hasattr(signal, "SIGUSR2"):
+    if sys.platform != "win32":
         faulthandler.register(signal.SIGUSR2, dump, all_threads=True)
     with open(base.with_suffix(".batch"), "w+b") as file:
         file.write(bytes(_NOTE_BYTES))
@@ -151,7 +153,7 @@ def _start_probe(base: Path) -> None:
 
     def note_lost_batch(error: BaseException, batch: object) -> None:
         with _log.ignoring(OSError, "noting a lost batch"):
-            base.with_suffix(".lost").write_text(f"{type(error).__name__}: {error}")
+            base.with_suffix(".lost").write_text(f"{type(error).__name__}: {error}", "utf-8", "replace")
         traceback.print_exception(error)
 
     replace_attribute(_MapDatasetFetcher, "fetch", noting_fetch)
@@ -161,7 +163,7 @@ def _start_probe(base: Path) -> None:
 def _report_of(worker: BaseProcess, base: Path) -> WorkerReport:
     def read(suffix: str) -> str:
         path = base.with_suffix(suffix)
-        return path.read_text(errors="replace").partition("\0")[0] if path.exists() else ""
+        return path.read_text("utf-8", "replace").partition("\0")[0] if path.exists() else ""
 
     state, batch = "", read(".batch")
     if worker.exitcode is None:

@@ -6,6 +6,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from multiprocessing.connection import Connection
@@ -24,7 +25,7 @@ _TIME_TO_CHECKPOINT = 120.0  # seconds, once the kernel is gone
 
 def detach(others_ends: list[Connection]) -> None:
     """First thing in the kernel's child: out of the group that interrupts go to, and with none of its handlers."""
-    if hasattr(os, "setsid"):
+    if sys.platform != "win32":
         os.setsid()
     for connection in others_ends:
         connection.close()
@@ -32,7 +33,7 @@ def detach(others_ends: list[Connection]) -> None:
     gc.freeze()  # the kernel's garbage is not this process's to finalize
     signal.set_wakeup_fd(-1)
     replace_handler(signal.SIGINT, _do_nothing)
-    if hasattr(signal, "SIGCHLD"):
+    if sys.platform != "win32":
         replace_handler(signal.SIGCHLD, signal.SIG_DFL)
 
 
@@ -51,7 +52,7 @@ def train(job: Job, connections: list[Connection], rank: int) -> None:
     own = connections.pop(rank)
     for connection in connections:
         connection.close()
-    if hasattr(os, "register_at_fork"):
+    if sys.platform != "win32":
         os.set_inheritable(own.fileno(), False)
         os.register_at_fork(after_in_child=own.close)  # a worker that held it open would hide this process's death
     relay = Relay(job, ChildEnd(own))
@@ -87,7 +88,7 @@ def is_alive(pid: int) -> bool:
 
 
 def end_the_group() -> None:
-    if hasattr(os, "killpg"):
+    if sys.platform != "win32":
         os.killpg(0, signal.SIGKILL)
     for process in psutil.Process().children(recursive=True):
         with _log.ignoring(psutil.Error, "killing a process"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -16,6 +17,7 @@ from .._control.control import Control
 from .._control.options import Options
 from .._control.process_group import ProtectedGroup
 from .._control.status import State
+from .._errors import BadInput
 from .._metrics.history import read_table
 from .._tracing.baseline import PreviousRun
 from .child_output import ChildEnvironment
@@ -50,6 +52,7 @@ class IsolatedRun:
         output: CellOutput,
     ) -> None:
         self.control = control = Control(options)
+        _check_the_platform(options)
         acquire(options).release()
         self._cell, self._host, self._environment = cell, host, environment
         self._sync = ParentSync(
@@ -256,3 +259,11 @@ class IsolatedRun:
         if outcome.results == "" and not has_trained:
             return outcome.state, outcome.summary
         return outcome.state, self._reader.take_results(outcome)
+
+
+def _check_the_platform(options: Options) -> None:
+    if sys.platform == "win32" and options.ranks:
+        raise BadInput(
+            "`--nproc` does not work on Windows, where torch's launcher lacks what it needs. Nothing was run. Use "
+            "`--isolate` for one process, or run Jupyter under WSL."
+        )

@@ -32,12 +32,12 @@ class Retries:
         control = self._control
         self._find_the_checkpoint()
         who = f"Rank {rank}" if control.options.ranks else "The training process"
-        how = "" if exit_code is None else stacks.signal_name(-exit_code) if exit_code < 0 else f"exit code {exit_code}"
+        how = "" if exit_code is None else stacks.ending(exit_code)
         saved = f"step {control.checkpoint.step:,}, in {control.checkpoint}" if control.checkpoint else "nothing yet"
         folder, step = crashes.folder_of(control.options.run_folder, rank), control.step
         self._report = f"{who} died as it started{f', with {how}' * bool(how)}."
         with _log.ignoring((OSError, ValueError, KeyError), "reading a crash record"):
-            step, self._report = crashes.step_in(folder), f"{who} died{crashes.describe(folder, how, saved)}"
+            step, self._report = crashes.step_in(folder), f"{who} died{crashes.describe(folder, exit_code, saved)}"
         control.latest = dataclasses.replace(control.latest, step=step)
         self._deaths.append(step)
 

@@ -23,10 +23,12 @@ from typing import Any
 
 import torch
 
+from .. import _log
 from .._patches import replace_attribute, replace_item
 
 _DESTRUCTIVE = [(os, "remove"), (os, "unlink"), (os, "rmdir"), (os, "truncate"), (shutil, "rmtree")]
 _MOVING = [(os, "rename"), (os, "replace"), (shutil, "move")]
+_BINARY = getattr(os, "O_BINARY", 0)  # or Windows turns \n into \r\n, below Python's own handling of line ends
 
 
 class SideEffectGuard:
@@ -37,7 +39,7 @@ class SideEffectGuard:
         self._undo = contextlib.ExitStack()
         self._created: set[str] = set()
         self._opened: list[str] = []  # the files among those
-        self._diverted: list[tuple[weakref.ref[Any], str]] = []
+        self._diverted: list[tuple[weakref.ref[Any], str, bool]] = []  # file, path, whether it appends
         self._is_installed = False
 
     def install(self, namespace: dict[str, object]) -> None:
@@ -52,6 +54,8 @@ class SideEffectGuard:
             self._patch(vars(owner), name, self._move)
         self._patch(vars(os), "mkdir", self._make_folder)
         self._patch(vars(os), "system", lambda original, command: 0)
+        if hasattr(windows := sys.modules.get("_winapi"), "CopyFile2"):  # with which `shutil.copy2` goes round `open`
+            self._patch(vars(windows), "CopyFile2", self._save)
         self._patch(vars(torch), "save", self._save)
         self._patch(vars(warnings), "warn", lambda original, *arguments, **keywords: None)
         if numpy := sys.modules.get("numpy"):
@@ -66,12 +70,12 @@ class SideEffectGuard:
         self._is_installed = False
         self._undo.close()
         for path in self._opened if is_giving_up else ():
-            with contextlib.suppress(FileNotFoundError):
+            with _log.ignoring(OSError, "deleting a file that is gone or, on Windows, still open"):
                 os.remove(path)
-        for reference, path in () if is_giving_up else self._diverted:
+        for reference, path, appends in () if is_giving_up else self._diverted:
             if (file := reference()) is not None and not file.closed:
                 file.flush()
-                real = os.open(path, os.O_RDWR if file.readable() else os.O_WRONLY)
+                real = os.open(path, (os.O_RDWR if file.readable() else os.O_WRONLY) | os.O_APPEND * appends | _BINARY)
                 os.dup2(real, file.fileno(), inheritable=False)
                 os.close(real)
                 file.seek(0, os.SEEK_END)
@@ -93,7 +97,7 @@ class SideEffectGuard:
         """Whether it was there before the resume. Anything else is noted as made by it."""
         if not isinstance(path, str | bytes | os.PathLike):
             return False
-        full = os.path.abspath(os.fsdecode(path))
+        full = os.path.normcase(os.path.abspath(os.fsdecode(path)))
         if not os.path.lexists(full):
             self._created.add(full)
         return not any(full == made or full.startswith(made + os.sep) for made in self._created)
@@ -108,7 +112,7 @@ class SideEffectGuard:
             return original(file, mode, *arguments, **keywords)
         keywords["opener"] = lambda path, flags: _scratch_file() if "+" in mode else os.open(os.devnull, os.O_RDWR)
         opened = original(file, mode, *arguments, **keywords)
-        self._diverted.append((weakref.ref(opened), os.path.abspath(os.fsdecode(file))))
+        self._diverted.append((weakref.ref(opened), os.path.abspath(os.fsdecode(file)), "a" in mode))
         return opened
 
     def _map(self, original: Callable[..., object], *arguments: object, **keywords: object) -> object:

@@ -10,10 +10,11 @@ import ctypes
 import errno
 import mmap
 import os
+import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from .. import _log
+from .. import _log, _platform
 
 BUFFER_BYTES = 2**22
 _BLOCK = 4096
@@ -26,8 +27,7 @@ def address_of(buffer: mmap.mmap) -> int:
 def huge_pages(size: int) -> mmap.mmap:
     """Where the system has them. From small pages, a direct write reaches the disk in many short requests."""
     buffer = mmap.mmap(-1, size, **({"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}))
-    with _log.ignoring((AttributeError, OSError), "asking for huge pages"):
-        buffer.madvise(mmap.MADV_HUGEPAGE)
+    _platform.advise(buffer, "MADV_HUGEPAGE")
     return buffer
 
 
@@ -76,7 +76,7 @@ class DirectFile:
 
     def _open(self, flags: int) -> int:
         flags |= os.O_WRONLY | getattr(os, "O_BINARY", 0)
-        if self._is_direct:
+        if sys.platform == "linux" and self._is_direct:
             with _log.ignoring(OSError, "opening a file for direct I/O"):
                 return os.open(self._path, flags | os.O_DIRECT, 0o666)
         self._is_direct = False

@@ -23,7 +23,7 @@ class FolderLock:
 
     def __init__(self, folder: Path) -> None:
         self._path = (folder / ".lock").resolve()
-        if self._path in _held:
+        if any(_is_same(self._path, held) for held in _held):
             raise CheckpointError(f"The run `{folder.name}` is live in this kernel. Stop it first: `%train stop`.")
         descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
@@ -46,6 +46,11 @@ class FolderLock:
             os.close(self._descriptor)
             self._descriptor = None
             _held.discard(self._path)
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    """On macOS, names that differ in case are one file."""
+    return one == other or (one.exists() and other.exists() and one.samefile(other))
 
 
 def _try_to_lock(descriptor: int) -> bool:

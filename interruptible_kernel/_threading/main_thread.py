@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import queue
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -21,13 +22,13 @@ _pending: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
 def listen() -> contextlib.ExitStack:
     """Does nothing outside the main thread, or where there are no such signals. Close the result with `post`."""
-    if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "SIGURG"):
+    if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
         return contextlib.ExitStack()
     return replace_handler(signal.SIGURG, _make_the_calls)
 
 
 def is_listening() -> bool:
-    return hasattr(signal, "SIGURG") and signal.getsignal(signal.SIGURG) is _make_the_calls
+    return sys.platform != "win32" and signal.getsignal(signal.SIGURG) is _make_the_calls
 
 
 def post(function: Callable[[], _Result]) -> Future[_Result]:
@@ -40,7 +41,8 @@ def post(function: Callable[[], _Result]) -> Future[_Result]:
             result.set_exception(error)
 
     _pending.put(make_the_call)
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+    if sys.platform != "win32":
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
     return result
 
 

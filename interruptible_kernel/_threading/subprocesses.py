@@ -12,6 +12,7 @@ import functools
 import os
 import signal
 import subprocess
+import sys
 import threading
 from collections.abc import Callable, Iterator
 
@@ -22,7 +23,7 @@ from .._patches import replace_attribute
 @contextlib.contextmanager
 def interruptible(group: ProtectedGroup) -> Iterator[None]:
     """For the thread that calls it."""
-    if not hasattr(signal, "pthread_sigmask"):
+    if sys.platform == "win32":  # Jupyter interrupts only the kernel there
         yield
         return
     thread, process = threading.current_thread(), os.getpid()
@@ -51,6 +52,8 @@ def interruptible(group: ProtectedGroup) -> Iterator[None]:
 
 
 def _unblocked(start: Callable[..., object], *arguments: object, **keywords: object) -> object:
+    if sys.platform == "win32":
+        return start(*arguments, **keywords)
     process, before = os.getpid(), signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     try:
         return start(*arguments, **keywords)

@@ -36,14 +36,19 @@ class TemporaryFolders:
         return folder
 
     def contents(self, problems: list[str]) -> SavedFolders:
-        found = {}
+        found: SavedFolders = {}
         for statement, folder in self._paths.items():
             files = [path for path in folder.rglob("*") if path.is_file()]
             if sum(path.stat().st_size for path in files) > MOST_BYTES:
                 problems.append(f"the temporary folder {folder} holds over {_text.size(MOST_BYTES)}, and is not saved")
                 files = []
             if folder.is_dir():
-                found[statement] = folder.name, {str(path.relative_to(folder)): path.read_bytes() for path in files}
+                found[statement] = folder.name, {}
+            for path in files:
+                try:
+                    found[statement][1][path.relative_to(folder).as_posix()] = path.read_bytes()
+                except PermissionError:  # on Windows, a library may keep its open file to itself
+                    problems.append(f"{path} cannot be read, and is not saved. Close it before the step ends")
         return found
 
     def refill(self) -> None:

@@ -9,9 +9,7 @@ import re
 import types
 from collections.abc import Iterable, Iterator, Mapping
 
-import psutil
-
-from .. import _log
+from .. import _log, _platform
 from .._source.sites import Site, cached_weakly, dotted, last_name, walk_scope
 from .._state.object_registry import TrackedObject
 from .._state.objects import kinds
@@ -45,12 +43,6 @@ def evaluated(arguments: Iterable[types.CodeType], variables: Mapping[str, objec
             yield text
 
 
-def open_for_writing() -> set[str]:
-    with _log.ignoring(psutil.Error, "listing open files"):
-        return {file.path for file in psutil.Process().open_files() if getattr(file, "mode", "w") != "r"}
-    return set()
-
-
 def started_natively(site: Site, variables: Mapping[str, object], made: Iterable[TrackedObject]) -> list[str]:
     """The files that the statement has begun through a library's own code, and would empty if it ran again."""
     values = [(tracked, tracked.get()) for tracked in made]
@@ -62,7 +54,7 @@ def started_natively(site: Site, variables: Mapping[str, object], made: Iterable
         return []
     texts |= {setting for tracked, _ in values for setting in tracked.settings.values() if isinstance(setting, str)}
     texts |= {one.filename for one in handles if kinds.kind_of(one) is Kind.FILE and getattr(one, "filename", None)}
-    return sorted({os.path.realpath(text) for text in texts if "\0" not in text} & open_for_writing())
+    return sorted(_platform.open_for_writing({os.path.realpath(text) for text in texts if os.path.isfile(text)}))
 
 
 def is_a_writable_store(value: object) -> bool:

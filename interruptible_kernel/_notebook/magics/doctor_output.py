@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import sys
 import time
 from pathlib import Path
+
+from IPython.core.getipython import get_ipython
 
 from ... import _text
 from ..._errors import BadInput, Interrupted
@@ -45,8 +48,11 @@ def machine(folder: Path, *, has_kernel: bool, has_buttons: bool) -> str:
     return "\n".join(f"{'!!' if advice else 'ok'}  {name:14}{value}. {advice}".rstrip() for name, value, advice in rows)
 
 
-def examine(expression: str, namespace: dict[str, object]) -> None:
+def examine(expression: str, namespace: dict[str, object], start_method: str = "") -> None:
+    """Its processes start as those of `--isolate` do."""
     from ..._health.doctor import Doctor, can_examine
+    from ..._isolation.launcher import choose_start_method
+    from ..._isolation.portable import Portable
 
     try:
         subject = eval(expression, namespace)
@@ -61,7 +67,10 @@ def examine(expression: str, namespace: dict[str, object]) -> None:
             what = "class" if isinstance(one, type) else type(one).__name__
             raise BadInput(f"`{_text.clip(name)}` is a {what}, not a loader or a dataset. {_what_to_name(namespace)}")
         bar = _Bar()
-        doctor = Doctor(name, one, bar.show)
+        portable = functools.partial(
+            Portable, namespace=namespace, provided=getattr(get_ipython(), "user_ns_hidden", {})
+        )
+        doctor = Doctor(name, one, bar.show, can_fork=choose_start_method(start_method) == "fork", portable=portable)
         try:
             report = doctor.examine()
         except KeyboardInterrupt:
