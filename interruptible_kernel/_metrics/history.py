@@ -101,8 +101,10 @@ class MetricHistory:
             if is_usable and earlier and earlier != path:
                 with open(earlier, "rb") as source, open(path, "wb") as copy:
                     copy.writelines(iter(lambda: source.read(2**20), b""))
-            with open(path, "ab") as file:
-                self._length = file.truncate(self._length if is_usable else 0)
+            self._length = self._length if is_usable else 0
+            # On Windows, Excel locks what it shows. The rows wait, and the first write cuts the file.
+            with _log.ignoring(PermissionError, "cutting back the metrics"), open(path, "ab") as file:
+                file.truncate(self._length)
             self._path = path
             if not is_usable:
                 means = [
@@ -195,8 +197,7 @@ class MetricHistory:
                 file.seek(self._length)
                 if file.write(data) == len(data):
                     self._length, self._unwritten = self._length + len(data), []
-                else:
-                    file.truncate(self._length)
+                file.truncate(self._length)
 
 
 def read_rows(path: Path | None, more: str = "") -> Iterator[tuple[int, str, float]]:
