@@ -170,21 +170,18 @@ with open("text.log", "w") as text, open("data.bin", "wb") as data, rows:
 def files_of_other_libraries(session, kernel):
     cell = """with h5py.File("out.h5", "w") as out:
     out["start"] = 1
-shutil.copy2("empty.txt", "notes.txt")
 for epoch in range(4):
     for x, y in loader:
         loss = learn(model, opt, x, y)
     with h5py.File("out.h5", "a") as out:
         out[f"epoch {epoch}"] = loss
-    with open("notes.txt", "a") as notes:
-        notes.write(str(epoch))
 """
-    kernel.must("import h5py, shutil; open('empty.txt', 'w').close()")
+    kernel.must("import h5py")
     interrupted(kernel, f"%%train\n{cell}")
     kernel.must("%train stop")
     session.set_up()
     kernel.must(f"%%train --resume\n{cell}")
-    assert kernel.value("len(h5py.File('out.h5')), open('notes.txt').read()") == (5, "0123")
+    assert kernel.value("len(h5py.File('out.h5'))") == 5
     interrupted(kernel, f"%%train held\nout = h5py.File('held.h5', 'w')\n{loop(8, 'out.attrs[str(loss)] = 1')}")
     kernel.must("%train stop")
     kernel.must("out.close()")

@@ -6,6 +6,7 @@ import json
 import ntpath
 import os
 import sys
+import types
 from pathlib import Path
 
 import h5py
@@ -20,8 +21,10 @@ from interruptible_kernel._control.options import Every, check_name
 from interruptible_kernel._errors import BadInput, CheckpointError, TrainingError
 from interruptible_kernel._health import crashes, stacks
 from interruptible_kernel._health.workers import WorkerReport
+from interruptible_kernel._metrics import history
 from interruptible_kernel._notebook.magics import arguments
 from interruptible_kernel._replay import file_guard
+from interruptible_kernel._replay.side_effect_guard import SideEffectGuard
 from interruptible_kernel._store import atomic, file
 from interruptible_kernel._store.lock import FolderLock
 
@@ -76,7 +79,7 @@ def test_a_checkpoint_that_is_held_open_is_deleted_later(tmp_path, monkeypatch):
 def test_windows_gets_no_tensor_that_keeps_its_checkpoint_mapped(tmp_path, monkeypatch, platform, is_mapped):
     path = Lab(tmp_path, SETUP).train(loop(1)).control.checkpoint.path
     monkeypatch.setattr(file, "_MAPPED_FROM", 1)
-    monkeypatch.setattr(file, "sys", type("sys", (), {"platform": platform}))
+    monkeypatch.setattr(file, "sys", types.SimpleNamespace(platform=platform))
     loaded = ik.load(path)
     assert (loaded["step"], str(path) in Path("/proc/self/maps").read_text()) == (6, is_mapped)
 
@@ -144,6 +147,35 @@ def test_a_file_that_was_opened_to_append_still_appends_after_a_resume(tmp_path)
     assert Path("log").read_text() == "1\n2\n" * 6
 
 
+def test_a_run_resumes_while_its_metrics_are_locked(tmp_path, monkeypatch):
+    def locked(path, mode, **keywords):
+        raise denied(path)
+
+    expected = Lab(tmp_path / "whole", SETUP).train(loop(1)).history.rows()[0].read_text()
+    path = Lab(tmp_path, SETUP).train(loop(1), stop_at=2).history.rows()[0]
+    path.write_text(path.read_text() + "99,loss,1.0\n" * 50)  # from after the checkpoint
+    monkeypatch.setattr(history, "open", locked, raising=False)
+    lab = Lab(tmp_path, SETUP)
+    lab.plan[3] = lambda: monkeypatch.delattr(history, "open")
+    lab.train(loop(1), resume=True)
+    losses = [[row for row in text.splitlines() if ",loss," in row] for text in (path.read_text(), expected)]
+    assert (len(losses[0]), losses[0]) == (6, losses[1])
+
+
+def test_windows_own_way_of_copying_is_held_back_on_the_way_back(monkeypatch):
+    copied, guard = [], SideEffectGuard()
+    windows = types.SimpleNamespace(CopyFile2=lambda source, target, flags: copied.append(target))
+    monkeypatch.setitem(sys.modules, "_winapi", windows)
+    Path("the run's").touch()
+    guard.install({})
+    try:
+        for target in ("the run's", "new"):
+            windows.CopyFile2("source", target, 0)
+    finally:
+        guard.remove()
+    assert copied == ["new"]
+
+
 def test_a_file_that_is_only_read_is_not_taken_for_one_that_is_written(tmp_path):
     paths = [str(tmp_path / name) for name in ("read", "written", "closed")]
     for path in paths:
@@ -153,7 +185,7 @@ def test_a_file_that_is_only_read_is_not_taken_for_one_that_is_written(tmp_path)
 
 
 def test_a_path_on_another_drive_stays_absolute(monkeypatch):
-    monkeypatch.setattr(_platform, "os", type("os", (), {"path": ntpath}))
+    monkeypatch.setattr(_platform, "os", types.SimpleNamespace(path=ntpath))
     found = [_platform.relative_path(r"C:\work\a.ipynb", start) for start in (r"D:\runs", r"C:\work\runs")]
     assert found == [r"C:\work\a.ipynb", r"..\a.ipynb"]
 
@@ -167,7 +199,7 @@ def test_macos_empties_the_drives_cache_where_it_can(monkeypatch, is_supported):
         if not is_supported:
             raise OSError(errno.ENOTSUP, "Operation not supported")
 
-    monkeypatch.setattr(_platform, "sys", type("sys", (), {"platform": "darwin"}))
+    monkeypatch.setattr(_platform, "sys", types.SimpleNamespace(platform="darwin"))
     monkeypatch.setattr(fcntl, "F_FULLFSYNC", "full", raising=False)
     monkeypatch.setattr(fcntl, "fcntl", control)
     monkeypatch.setattr(os, "fsync", lambda descriptor: calls.append("plain"))
@@ -188,8 +220,8 @@ def test_a_lock_is_known_under_another_spelling(tmp_path):
 @pytest.mark.parametrize("platform", ["linux", "win32"])
 @pytest.mark.parametrize("text", [r"D:\runs", "D:\\my runs\\", "it's", 'a "b"'])
 def test_a_printed_argument_reads_back_as_it_was(monkeypatch, platform, text):
-    monkeypatch.setattr(_text, "sys", type("sys", (), {"platform": platform}))
-    monkeypatch.setattr(arguments, "os", type("os", (), {"name": "nt" if platform == "win32" else "posix"}))
+    monkeypatch.setattr(_text, "sys", types.SimpleNamespace(platform=platform))
+    monkeypatch.setattr(arguments, "os", types.SimpleNamespace(name="nt" if platform == "win32" else "posix"))
     assert arguments.split(_text.argument(text)) == [text]
 
 

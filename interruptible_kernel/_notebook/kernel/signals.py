@@ -15,6 +15,7 @@ import contextlib
 import os
 import re
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -30,6 +31,7 @@ from ..._patches import replace_attribute, replace_handler
 _BURST = 2.0  # seconds after a waiting cell's end in which further interrupts are taken to be meant for it
 _SHUTDOWN_TIME = 4.5  # Jupyter kills a kernel 5 s after asking it to shut down
 _TERMINATION_TIME = 60.0
+_WAKE_EVERY = 250  # milliseconds
 _RUNS_OR_WAITS = re.compile(r"\s*(%%train\s|%train +(resume|wait)\b.*\s*\Z)")
 
 
@@ -43,6 +45,8 @@ class Signals:
         self._interrupted: object = None  # the request that was the latest when the idle handler last ran
         if hasattr(kernel, "saved_sigint_handler"):
             self._handle_when_idle(kernel, undo)
+            if sys.platform == "win32" and threading.current_thread() is threading.main_thread():
+                _keep_waking(undo)
         if kernel is not None:
             undo.enter_context(replace_attribute(kernel, "do_shutdown", self._saving_first(kernel.do_shutdown)))
         if threading.current_thread() is threading.main_thread():
@@ -128,3 +132,12 @@ class Signals:
     def _leave(self, seconds: float) -> None:
         if os.getpid() == self._process and (run := runs.live()) and run.state in (State.running, State.paused):
             run._runner.leave(seconds)
+
+
+def _keep_waking(undo: contextlib.ExitStack) -> None:
+    """On Windows an interrupt does not wake an idle ipykernel 6, whose handler would wait for the next message."""
+    from tornado.ioloop import PeriodicCallback
+
+    waking = PeriodicCallback(lambda: None, _WAKE_EVERY)
+    waking.start()
+    undo.callback(waking.stop)
