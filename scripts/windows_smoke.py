@@ -81,12 +81,12 @@ class Session:
             wait_until(lambda: not kernel.manager.is_alive(), "the kernel to end")
             kernel.manager.cleanup_resources()
 
-    def undisturbed(self, cell, extra=""):
+    def undisturbed(self, cell):
         """The result of the plain cell. Leaves the set-up as it was before it."""
-        self.set_up(extra)
+        self.set_up()
         self.kernel.must(cell)
         result = self.kernel.value(RESULT)
-        self.set_up(extra)
+        self.set_up()
         return result
 
 
@@ -195,7 +195,8 @@ for epoch in range(4):
 @check
 def loader_workers(session, kernel):
     workers = "loader = DataLoader(train_set, 16, shuffle=True, num_workers=1)"
-    expected = session.undisturbed(loop(2), workers)
+    expected = session.undisturbed(loop(2))  # the same without workers
+    session.set_up(workers)
     interrupted(kernel, f"%%train\n{loop(2)}", ticks=2)
     kernel.must("%train stop")
     session.set_up(workers)
