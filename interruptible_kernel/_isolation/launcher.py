@@ -20,6 +20,7 @@ import torch
 from .. import _log
 from .._control.threads import block_sigint
 from .._devices import backends
+from .._errors import BadInput
 from .._patches import replace_handler
 from . import agent, child
 from .job import Job
@@ -30,6 +31,8 @@ _TIME_TO_EXIT = 5.0  # seconds
 
 
 def choose_start_method(asked: str) -> str:
+    if sys.platform == "win32" and asked == "fork":
+        raise BadInput('Windows cannot fork a process. Nothing was run. Use `%config TrainMagics.start_method = ""`.')
     if asked:
         return asked
     has_started = backends.started() or (torch.distributed.is_available() and torch.distributed.is_initialized())
@@ -46,6 +49,8 @@ def fork_can_train() -> bool:
 
     With some builds of torch, such as conda-forge's on OpenBLAS, so is one matrix product on several threads.
     """
+    if sys.platform == "win32":
+        return False
     threads = torch.get_num_threads()
 
     def take_a_step() -> None:
@@ -142,7 +147,7 @@ class Launcher:
             for member in family:
                 with _log.ignoring(psutil.Error, "killing a process"):
                     member.kill()
-        if self._pid and hasattr(os, "killpg"):
+        if sys.platform != "win32" and self._pid:
             with _log.ignoring((ProcessLookupError, PermissionError), "killing a process group"):
                 os.killpg(self._pid, signal.SIGKILL)  # the workers of a process that has died already
 

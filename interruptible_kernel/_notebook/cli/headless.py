@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import shlex
 import signal
 import sys
 from pathlib import Path
@@ -45,7 +44,7 @@ def run(path: Path, *, resume: bool, mirror: str = "") -> int:
     except BadInput as error:
         print(error, file=sys.stderr)
         return REFUSED
-    command = shlex.join([str(path), "--resume", *(["--mirror", mirror] if mirror else [])])
+    command = f"{_text.argument(str(path))} --resume" + f" --mirror {_text.argument(mirror)}" * bool(mirror)
     path = path.absolute()
     shell = start_shell(path)
     notebook = Headless(shell, command, resume)
