@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import os
 import sys
@@ -46,11 +47,23 @@ def kernel(_kernels, tmp_path, request):
             _kernels.append(shared)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sample", metavar="K/N", help="of a test with many cases, run only the Kth of every N")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if "kernel" in item.fixturenames:
             item.add_marker("kernel")
+    if sample := config.getoption("--sample"):
+        which, every = map(int, sample.split("/"))
+        cases = collections.defaultdict(list)
+        for item in items:
+            cases[item.function].append(item)
+        chosen = {item for own in cases.values() for item in own[(which - 1) % len(own) :: every]}
+        config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+        items[:] = [item for item in items if item in chosen]
 
 
 @pytest.hookimpl(wrapper=True)

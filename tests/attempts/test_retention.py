@@ -12,7 +12,7 @@ from interruptible_kernel._control.goal import Goal
 from interruptible_kernel._control.options import KEEP_ALL, parse_every
 from interruptible_kernel._store.manifest import CheckpointEntry
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 EACH_EPOCH = parse_every("1epoch")
 
 

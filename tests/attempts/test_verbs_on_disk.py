@@ -132,7 +132,7 @@ def test_clean_spares_the_best_and_each_cells_own(kernel):
     assert numbers(kernel) == [1, 3, 5]
 
 
-@pytest.mark.oldest
+@pytest.mark.core
 @pytest.mark.parametrize("edit", ["", "    print(epoch)\n"], ids=["unchanged", "edited"])
 def test_a_run_folder_of_format_1_is_listed_loaded_and_resumed(edit, kernel):
     source = HERE / "formats/1-run-folder"

@@ -35,7 +35,7 @@ recent = fit(collections.deque(maxlen=3))
 """
 
 
-@pytest.mark.oldest
+@pytest.mark.core
 @pytest.mark.parametrize("name", ["1-stopped.pt", "1-finished.pt"])
 def test_format_1(name, tmp_path):
     path = shutil.copy(HERE / "formats" / name, tmp_path / "saved.pt")
@@ -47,7 +47,7 @@ def test_format_1(name, tmp_path):
     assert lab.digest("model, opt, list(map(float, recent))") == plain
 
 
-@pytest.mark.oldest
+@pytest.mark.core
 @pytest.mark.parametrize("name", ["2-stopped.pt", "2-finished.pt"])
 def test_format_2(name, tmp_path):
     path = shutil.copy(HERE / "formats" / name, tmp_path / "saved.pt")

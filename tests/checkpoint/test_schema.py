@@ -9,7 +9,7 @@ from lab import HERE
 from interruptible_kernel._checkpoint import schema
 from interruptible_kernel._state.graph.graph import as_bytes
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 
 
 def record(name="2-stopped.pt"):

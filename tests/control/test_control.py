@@ -11,7 +11,7 @@ from interruptible_kernel._control.status import State
 from interruptible_kernel._errors import TrainingError
 from interruptible_kernel._log import logger
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 
 
 def test_a_request_only_asks_for_attention():

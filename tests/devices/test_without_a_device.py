@@ -12,7 +12,7 @@ from interruptible_kernel import TrainingError
 from interruptible_kernel._devices import backends, flags, transfers
 from interruptible_kernel._state.objects import randomness, sharded
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 
 
 def test_a_run_on_the_cpu_starts_no_backend(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ def stopping_at(epoch):
     return f"{is_time} and (os.remove('stop'), ik.get().stop())"
 
 
-@pytest.mark.oldest
+@pytest.mark.core
 def test_two_ranks_interrupted_and_resumed_in_a_new_kernel_equal_two_undisturbed(kernel, tmp_path):
     expected = undisturbed(kernel, 2, cell())
     kernel.dawdle_until_resumed()
@@ -95,7 +95,7 @@ def test_sharded_state_loads_in_one_process_is_verified_and_resumes_on_other_ran
     assert (folder.exists(), len(list(path.parent.glob("*.shards")))) == (False, 1)
 
 
-@pytest.mark.oldest
+@pytest.mark.core
 def test_a_dead_rank_is_named_and_retried(kernel):
     crash = "rank == 1 and epoch == 1 and os.path.exists('crash') and (os.remove('crash'), os.abort())"
     expected, _ = undisturbed(kernel, 2, cell(extra=crash))
@@ -154,7 +154,7 @@ for epoch in range(3):
     assert (kernel.value(RESULT), kernel.ticks, kernel.value("everyones")) == (*expected, 2)
 
 
-@pytest.mark.oldest
+@pytest.mark.core
 def test_ranks_agree_on_checkpoints_without_allocating_outside_the_gil(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONMALLOC", "debug")  # aborts at once, where the usual allocator crashes now and then
     with Kernel(tmp_path) as kernel:

@@ -11,7 +11,7 @@ from kernel import PATIENCE, started
 
 from interruptible_kernel._health.stacks import cell_sources, stack_of
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 
 # Every few allocations start a collection that lets other threads run, as freeing a tensor does.
 RACE = """

@@ -12,7 +12,7 @@ from lab import PRELUDE, Case, read_cases, undisturbed
 
 import interruptible_kernel as ik
 
-pytestmark = [pytest.mark.kernel, pytest.mark.oldest]
+pytestmark = [pytest.mark.kernel, pytest.mark.core]
 SPAWN = "%config TrainMagics.start_method = 'spawn'"
 CRASH = """
 import ctypes

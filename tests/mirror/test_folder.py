@@ -78,7 +78,7 @@ def flip(path):
     path.write_bytes(data)
 
 
-@pytest.mark.oldest
+@pytest.mark.core
 @pytest.mark.parametrize("here", ["nothing", "older", "damaged", "no record"])
 def test_a_resume_takes_the_newest_from_the_mirror(machines, expected, here):
     first, second, _ = machines
@@ -267,7 +267,7 @@ def test_credentials_are_taken_out_of_a_drivers_error(monkeypatch):
     assert _credentials.hide(code) == code
 
 
-@pytest.mark.oldest
+@pytest.mark.core
 def test_the_verbs_reach_the_mirror_from_a_new_machine(kernel, tmp_path):
     for flags in ("--isolate --every 12", "--every 12"):
         assert "The mirror has it too" in kernel.must(f"%%train --mirror drive {flags}\n{CELL}")

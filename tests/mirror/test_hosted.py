@@ -47,7 +47,7 @@ def test_the_warning_is_for_a_folder_that_will_not_last(monkeypatch, tmp_path, v
     assert advice in text if advice else text == ""
 
 
-@pytest.mark.oldest
+@pytest.mark.core
 def test_on_colab_it_warns_once_files_runs_by_id_and_keeps_the_panel(kernel):
     kernel.must(COLAB + "__session__ = '/fileId=1Ab-c'")
     try:

@@ -3,7 +3,7 @@
 import pytest
 from kernel import loop
 
-pytestmark = [pytest.mark.kernel, pytest.mark.oldest]
+pytestmark = [pytest.mark.kernel, pytest.mark.core]
 
 
 def enabled(kernel):

@@ -3,7 +3,7 @@
 import pytest
 from kernel import SETUP, loop
 
-pytestmark = [pytest.mark.kernel, pytest.mark.oldest]
+pytestmark = [pytest.mark.kernel, pytest.mark.core]
 
 
 def test_namespace_escapes_and_last_value(kernel):

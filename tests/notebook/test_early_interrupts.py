@@ -7,7 +7,7 @@ import time
 import pytest
 from kernel import loop
 
-pytestmark = [pytest.mark.kernel, pytest.mark.oldest]
+pytestmark = [pytest.mark.kernel, pytest.mark.core]
 
 COUNT = int(os.environ.get("INTERRUPTS", "8"))
 

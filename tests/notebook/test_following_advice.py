@@ -6,7 +6,7 @@ import textwrap
 import pytest
 from kernel import SETUP, loop
 
-pytestmark = [pytest.mark.kernel, pytest.mark.oldest]
+pytestmark = [pytest.mark.kernel, pytest.mark.core]
 
 SEEDED = "torch.manual_seed(5)\nscores = []" + SETUP
 EVALUATE = """

@@ -24,7 +24,7 @@ def until_ticks(folder, count):
     wait_until(lambda: (folder / "ticks").exists() and (folder / "ticks").stat().st_size >= count, "steps")
 
 
-@pytest.mark.oldest
+@pytest.mark.core
 def test_a_run_moves_from_the_notebook_to_the_command_line_and_back(kernel, tmp_path):
     setup = SETUP + "loader = DataLoader(train_set, 16, shuffle=True, num_workers=1)"
     expected, total = undisturbed(Case("", setup, loop(4), "model, opt"), tmp_path / "plain")

@@ -12,7 +12,7 @@ import pytest
 import torch
 from kernel import SETUP, Kernel, is_running, loop, wait_until
 
-pytestmark = [pytest.mark.kernel, pytest.mark.oldest]
+pytestmark = [pytest.mark.kernel, pytest.mark.core]
 
 
 def plain_result(kernel, cell, result="model, opt"):

@@ -6,7 +6,7 @@ import sys
 import pytest
 from kernel import Kernel, loop
 
-pytestmark = [pytest.mark.kernel, pytest.mark.oldest]
+pytestmark = [pytest.mark.kernel, pytest.mark.core]
 # A slow disk would put a checkpoint off to a later step.
 AFTER_EACH_WRITE = "__import__('interruptible_kernel').get()._runner.saver.wait()"
 

@@ -4,7 +4,7 @@ import psutil
 import pytest
 from kernel import loop
 
-pytestmark = [pytest.mark.kernel, pytest.mark.oldest]
+pytestmark = [pytest.mark.kernel, pytest.mark.core]
 
 TIME_OUT = """
 import signal, subprocess, threading

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 
 HELPERS = """\
 import contextlib

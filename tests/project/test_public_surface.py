@@ -12,7 +12,7 @@ from interruptible_kernel._control.runs import Run
 from interruptible_kernel._control.status import State
 from interruptible_kernel._notebook.magics import magics
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 
 
 def public(owner):

@@ -8,7 +8,7 @@ from lab import Lab, assert_exact
 
 import interruptible_kernel as ik
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 
 SETUP = """
 model = mlp()

@@ -3,7 +3,7 @@
 import pytest
 from lab import Lab, assert_exact
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 
 SETUP = """
 import gc, weakref

@@ -12,7 +12,7 @@ from interruptible_kernel._control import runs
 from interruptible_kernel._control.options import Every
 from interruptible_kernel._errors import TrainingError
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 
 
 def stopped_then_resumed(folder, setup, cell, new_setup=None, new_cell=None, stop_at=8, **options):

@@ -17,7 +17,7 @@ from interruptible_kernel._state.graph import graph
 from interruptible_kernel._store import file
 
 # Some cells leave their logs open, as people's do.
-pytestmark = [pytest.mark.oldest, pytest.mark.filterwarnings("ignore:unclosed file .*log-:ResourceWarning")]
+pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:unclosed file .*log-:ResourceWarning")]
 
 
 def filling(opening, write="out[i * 8 : i * 8 + 8] += model(X[:8]).numpy()"):

@@ -11,7 +11,7 @@ from interruptible_kernel._source.effects import Reader
 from interruptible_kernel._source.sites import Scope
 from interruptible_kernel._state.objects.kinds import is_optimizer
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 
 
 def scope(text):

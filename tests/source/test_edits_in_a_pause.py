@@ -8,7 +8,7 @@ from lab import Lab, assert_exact
 
 from interruptible_kernel._control import runs
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 
 MODULE = """import torch
 def evaluate(net, notes):

@@ -11,7 +11,7 @@ from interruptible_kernel._source.functions import find_source
 from interruptible_kernel._source.rewrite import Rewriter
 from interruptible_kernel._source.sites import Scope
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 
 
 class Through:

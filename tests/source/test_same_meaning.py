@@ -9,7 +9,7 @@ import pytest
 from cell_programs import SETUP, STEP, Program
 from lab import Lab
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 
 
 def described(error):

@@ -29,7 +29,7 @@ from interruptible_kernel._state.graph.restorer import MISSING
 from interruptible_kernel._state.object_registry import ObjectRegistry
 from interruptible_kernel._state.objects.kinds import Kind, kind_of
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 
 
 class Counter:

@@ -11,7 +11,7 @@ from lab import Case, Lab, resumed, undisturbed
 import interruptible_kernel as ik
 from interruptible_kernel._control.options import Every
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 STEP = "opt.zero_grad(); F.cross_entropy(model(x), y).backward(); opt.step(); tick()"
 
 EXACT = {

@@ -5,7 +5,7 @@ from lab import Case, Lab, assert_exact, resumed, undisturbed
 
 from interruptible_kernel._data.iterables import length_of
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 
 DATA = """
 import functools, weakref

@@ -6,7 +6,7 @@ import pytest
 
 from interruptible_kernel._state.objects import members, set_order
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 ITEMS = [lambda n: n, lambda n: n * 64 - 1, lambda n: (n % 7, n / 2), str]
 
 

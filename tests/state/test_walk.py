@@ -10,7 +10,7 @@ from torch import nn
 from interruptible_kernel._isolation.transfer import changes
 from interruptible_kernel._state.walk import Walk
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 
 
 def paths(roots, **options):

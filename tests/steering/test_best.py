@@ -9,7 +9,7 @@ from interruptible_kernel._control.goal import Goal, goal_of, is_validation
 from interruptible_kernel._control.options import Every
 from interruptible_kernel._steering import best as best_module
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 
 # The third evaluation is the best. Each one notes the weights that it saw.
 EVALUATE = """

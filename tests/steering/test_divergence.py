@@ -12,7 +12,7 @@ import interruptible_kernel as ik
 from interruptible_kernel._control.options import Every
 from interruptible_kernel._steering.divergence import _Loss
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 
 
 def spoil(lab, tick, value):

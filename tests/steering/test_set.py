@@ -11,7 +11,7 @@ from interruptible_kernel._control.changes import parse_changes
 from interruptible_kernel._control.options import Every
 from interruptible_kernel._errors import BadInput
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 
 # `used` has the settings of each group as each step saw them.
 SETUP = """

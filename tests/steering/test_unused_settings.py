@@ -8,7 +8,7 @@ from lab import Lab, assert_exact
 from interruptible_kernel._control import runs
 from interruptible_kernel._control.changes import parse_changes
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 
 MODEL = "from torch.optim.lr_scheduler import *\nmodel = mlp()\n"
 LOOP = "for it in range(8):\n    learn(model, opt, X, Y)\n"

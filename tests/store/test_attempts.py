@@ -18,7 +18,7 @@ from lab import HERE, Case, Lab, undisturbed
 import interruptible_kernel as ik
 from interruptible_kernel._control.options import Every
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 
 
 def names(folder):

@@ -14,7 +14,7 @@ from interruptible_kernel._control.options import Every
 from interruptible_kernel._store import archive, direct
 from interruptible_kernel._store.staging import Staging
 
-pytestmark = pytest.mark.oldest
+pytestmark = pytest.mark.core
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DTYPES = [
     torch.float32,
