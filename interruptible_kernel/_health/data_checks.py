@@ -138,7 +138,7 @@ class Subject:
         multiprocessing.set_start_method(settings["start_method"], force=True)
         if settings["start_method"] != "fork" and settings["num_workers"]:
             # Such workers cannot import the notebook. This way the error names what they lack.
-            replace_item(sys.modules, "__main__", types.ModuleType("__main__"))  # type: ignore[arg-type]
+            replace_item(sys.modules, "__main__", types.ModuleType("__main__"))
         if self.is_fastai:
             self.loader.fake_l.num_workers = settings["num_workers"]
             return self.loader  # type: ignore[no-any-return]
