@@ -6,8 +6,12 @@ import os
 import re
 from collections.abc import Iterable
 
-_SECRET_NAME = re.compile(r"secret|token|passw|credential|connection_string|(^|_)key(_id)?$", re.I)
+_SECRET_NAME = re.compile(r"secret|token(?!i|s)|passw|credential|connection_string|(^|_)key(_id)?$", re.I)
 _SHORTEST = 6  # a shorter value is a switch, such as `TOKENIZERS_PARALLELISM=false`
+# Stricter, since a wrong guess would put another value into a checkpoint: such a name, and too long to occur by chance.
+_CERTAIN_NAME = re.compile(r"\w*(secret|passw)\w*|\w*(token|(api|access|account)_key(_id)?)", re.I | re.A)
+_CERTAIN_VALUE = re.compile(r"[\w+/=.~-]{16,}", re.A)
+_WITHHELD = re.compile(r"<the value of \$(\w+)>", re.A)
 _PATTERNS = (
     re.compile(r"://([^\s/:@'\"]*:[^\s@'\"]+)@"),  # a URL's user and password
     re.compile(r"(?i)[?&\s-](?:sig|signature|credential|(?:access_)?token|secret)=([\w%+/=.-]{12,})"),
@@ -28,6 +32,24 @@ def hide_in_urls(text: str) -> str:
     for pattern in _PATTERNS:
         text = pattern.sub(lambda match: match[0].replace(match[1], "***"), text)
     return text
+
+
+def withhold(text: str) -> str:
+    """For text that is stored: each credential of the environment gives way to the name of its variable."""
+    for name, secret in sorted(_of_the_environment().items(), key=lambda pair: -len(pair[1])):
+        text = text.replace(secret, f"<the value of ${name}>")
+    return text
+
+
+def fill_in(text: str) -> str:
+    """Undoes `withhold`, as far as this environment has those variables."""
+    known = _of_the_environment()
+    return _WITHHELD.sub(lambda match: known.get(match[1], match[0]), text)
+
+
+def _of_the_environment() -> dict[str, str]:
+    named = {name: os.environ.get(name, "") for name in filter(_CERTAIN_NAME.fullmatch, list(os.environ))}
+    return {name: one for name, one in named.items() if _CERTAIN_VALUE.fullmatch(one) and not os.path.exists(one)}
 
 
 def secrets_in(settings: object, name: str = "") -> list[str]:

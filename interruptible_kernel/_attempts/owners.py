@@ -103,6 +103,8 @@ def _match(evidence: Evidence, attempts: list[Attempt]) -> Match:
     # A copy of a plain cell, with `--resume` added, is meant to continue it.
     if (is_elsewhere and (both_resume or not facts.resumes)) or (earlier and earlier.is_followed):
         return Match.NO
+    if evidence.lines is not None and not earlier and ids and facts.ids and facts.set_up != last.facts.set_up:
+        return Match.DOUBTFUL  # another id and another set-up, as in a copy of a notebook that has no file
     if is_same_text:
         return Match.SAME_TEXT
     if _is_longer(last.facts.outline, facts.outline):

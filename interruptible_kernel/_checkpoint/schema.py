@@ -15,6 +15,7 @@ import msgspec
 import torch
 from msgspec import Struct
 
+from .. import _credentials
 from .._distributed.ddp import DdpRecord
 from .._metrics.history import MetricsRecord
 from .._state.graph.nodes import REQUIRED, Node, Saved, SavedPosition, SavedStates
@@ -157,12 +158,12 @@ def machine(world_size: int) -> dict[str, str | int]:
 
 def dumps(record: Struct) -> bytes:
     """Through `json`, which keeps NaN and lone surrogates, as msgspec's own encoder does not."""
-    return json.dumps(record, separators=(",", ":"), default=_as_dict).encode()
+    return _credentials.withhold(json.dumps(record, separators=(",", ":"), default=_as_dict)).encode()
 
 
 def loads(data: bytes, cls: type[_Parsed]) -> _Parsed:
     try:
-        return msgspec.convert(json.loads(data), cls)
+        return msgspec.convert(json.loads(_credentials.fill_in(data.decode())), cls)
     except msgspec.ValidationError as error:
         what, _, where = str(error).partition(" - at ")
         missing = re.findall(r"missing required field `(.*)`", what)

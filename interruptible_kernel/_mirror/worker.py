@@ -66,9 +66,11 @@ def _pull(job: Pull, send: Send) -> Report:
     for name in filter(_is_a_name, names):
         if job.name in (None, name):
             report.notes += pulling.pull(RemoteRun(store, f"{folder.name}/{name}"), folder / name)
-    if job.name and job.name not in names:
+    if job.name not in names if job.name else not names:
         with _log.ignoring(OSError, "looking into other notebooks' folders"):
-            report.namesakes = [other for other in store.names("")[:50] if job.name in store.names(other)]
+            report.namesakes = [
+                other for other in store.names("")[:50] if not job.name or job.name in store.names(other)
+            ]
     return report
 
 

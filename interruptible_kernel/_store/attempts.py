@@ -24,7 +24,7 @@ from pathlib import Path
 
 import msgspec
 
-from .. import _log, _text
+from .. import _credentials, _log, _text
 from .._errors import CheckpointError
 from .atomic import partial_path, replacing, sync_folder
 from .lock import FolderLock
@@ -181,7 +181,7 @@ class Attempt:
     def _record(self, entries: list[CheckpointEntry]) -> None:
         record = msgspec.to_builtins(msgspec.structs.replace(self.about, checkpoints=entries))
         with replacing(self.folder / MANIFEST) as temporary:
-            temporary.write_text(json.dumps(record, indent=1))
+            temporary.write_text(_credentials.withhold(json.dumps(record, indent=1)))
         self.about.checkpoints = entries
 
 

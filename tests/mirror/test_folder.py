@@ -267,6 +267,30 @@ def test_credentials_are_taken_out_of_a_drivers_error(monkeypatch):
     assert _credentials.hide(code) == code
 
 
+def test_a_credential_that_the_cell_holds_reaches_no_file(machines, expected, monkeypatch):
+    secret = "hunter/of+the0environment"
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret)
+    monkeypatch.setenv("TOKENIZER_NAME", "bert-base-uncased")
+    setup = SETUP + f"cfg = dict(epochs=4, secret={secret!r}, words='bert-base-uncased')"
+    cell = f"login = {secret!r}\n" + loop("cfg['epochs']")
+    machines[0].train(5, cell, setup)
+    machines[0].push()
+    stored = b"".join(machines[0].bytes_there().values())
+    assert (b"hunter" in stored, b"bert-base-uncased" in stored) == (False, True)
+    assert_exact(lab := machines[1].train(None, cell, setup, resume=True))
+    assert (lab.digest(RESULT), lab["login, cfg['secret']"]) == (expected, (secret, secret))
+
+
+def test_a_verb_names_the_mirror_in_its_advice_and_the_folders_of_other_notebooks(kernel, tmp_path):
+    kernel.run(f"%%train --mirror drive --for 0.1s\n{loop()}")
+    kernel.reset(tmp_path)
+    shutil.rmtree(tmp_path / "train_runs")
+    assert "--resume --mirror" in kernel.must("%train status --mirror drive")
+    shutil.rmtree(tmp_path / "train_runs")
+    (tmp_path / "drive/notebook").rename(tmp_path / "drive/old name")
+    assert "other notebooks' names: `old name`" in kernel.must("%train list --mirror drive")
+
+
 @pytest.mark.core
 def test_the_verbs_reach_the_mirror_from_a_new_machine(kernel, tmp_path):
     for flags in ("--isolate --every 12", "--every 12"):

@@ -84,6 +84,17 @@ def test_another_notebook_with_the_same_training_cell_starts_afresh(kernel):
     assert ("starts from the beginning" in kernel.must(cell), kernel.ticks) == (True, 6)
 
 
+def test_a_copy_of_a_notebook_with_other_data_does_not_take_over_the_run(kernel):
+    cell = "%%train --resume\n" + loop(1)
+    kernel.must(cell, cell_id="original")
+    kernel.reset(kernel.folder)
+    kernel.must(SETUP.replace("train_set", "val_set"))
+    assert "not clear which attempt is this cell's" in kernel.run(cell, cell_id="copy").text
+    kernel.must(cell.replace(" --resume", ""), cell_id="copy")
+    kernel.reset(kernel.folder)
+    assert "had finished at step 6" in kernel.must(cell, cell_id="original")
+
+
 def test_on_drive_figures_and_the_crash_record_wait_for_a_checkpoint(tmp_path):
     (drive := tmp_path / "MyDrive").mkdir()
     history, recorder = MetricHistory(), crashes.Recorder(drive, {}, 0, pause=1000)

@@ -52,9 +52,17 @@ class Places:
     def look_in_the_mirror(self, given: Arguments) -> None:
         """For a verb that reads the disk. Unless the line itself names the mirror, it goes on without one."""
         place = self.with_its_mirror(Arguments([], given.flags))
+        if not place.mirror:
+            return
         try:
-            for note in transfers.pull(place, None, writes=False).notes if place.mirror else ():
+            report = transfers.pull(place, None, writes=False)
+            for note in report.notes:
                 print(note)
+            if report.namesakes and not self.folders(given):
+                print(
+                    f"The mirror has runs only under other notebooks' names: {_text.names(report.namesakes)}. If this "
+                    f"notebook was one of those, give it its old name, or rename that folder to `{place.notebook}`."
+                )
         except MirrorError as error:
             if "--mirror" in given.flags:
                 raise
@@ -71,7 +79,7 @@ class Places:
     def on_disk(self, given: Arguments) -> OnDisk:
         """Of the named run, or the latest."""
         run = runs.find(given.words[0] if given.words else None) if "--dir" not in given.flags else None
-        place = run._control.options if run else self.named(given)
+        place = run._control.options if run else self.with_its_mirror(given)
         if not (run or given.words):
             place = dataclasses.replace(place, name=disk.latest_name(self.filing(place)) or place.name)
         folder = place.run_folder if run else self.filing(place).runs().get(place.name)
