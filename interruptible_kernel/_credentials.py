@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 _SECRET_NAME = re.compile(r"secret|token(?!i|s)|passw|credential|connection_string|(^|_)key(_id)?$", re.I)
 _SHORTEST = 6  # a shorter value is a switch, such as `TOKENIZERS_PARALLELISM=false`
@@ -20,11 +20,20 @@ _PATTERNS = (
 
 
 def hide(text: str, known: Iterable[str] = ()) -> str:
-    """Hides those that look like one, those of the environment, and the `known` ones."""
-    secrets = {*known, *secrets_in(dict(os.environ))}
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, "***") if len(secret) >= _SHORTEST else text
-    return hide_in_urls(text)
+    return hider(known)(text)
+
+
+def hider(known: Iterable[str] = ()) -> Callable[[str], str]:
+    """It hides those that look like one, those of the environment, and the `known` ones."""
+    secrets = [one for one in {*known, *secrets_in(dict(os.environ))} if len(one) >= _SHORTEST]
+    secrets.sort(key=len, reverse=True)
+
+    def hidden(text: str) -> str:
+        for secret in secrets:
+            text = text.replace(secret, "***")
+        return hide_in_urls(text)
+
+    return hidden
 
 
 def hide_in_urls(text: str) -> str:

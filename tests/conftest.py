@@ -1,5 +1,6 @@
 import collections
 import contextlib
+import linecache
 import os
 import sys
 
@@ -16,6 +17,7 @@ def _own_folder_and_main_module(tmp_path, monkeypatch):
     monkeypatch.setenv("CASE_SEED", "0")
     yield
     Lab.close_latest()
+    linecache.clearcache()  # or each run's crash record would hold the cells of all earlier tests
 
 
 def require(is_there, what):

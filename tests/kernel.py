@@ -279,6 +279,7 @@ class Kernel:
         self.must("import unittest.mock\nwith unittest.mock.patch('gc.collect'):\n    %reset -f")
         self.must(
             "from interruptible_kernel._control import runs as _r; _r._runs.clear(); "
+            "import linecache as _l; _l.clearcache(); getattr(_l, '_ipython_cache', {}).clear(); "
             "get_ipython().config.pop('TrainMagics', None); del get_ipython().history_manager.input_hist_raw[1:]"
         )
         for cell in (f"import os; os.chdir({str(folder)!r})", PRELUDE, TICK, SETUP, "%load_ext interruptible_kernel"):

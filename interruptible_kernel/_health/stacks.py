@@ -51,8 +51,9 @@ def describe(stack: list[FrameSummary]) -> str:
 
 def cell_sources() -> dict[str, list[str]]:
     """The lines of the user's code that is in no file."""
+    hide = _credentials.hider()
     return {
-        name: _credentials.hide("".join(entry[2])).splitlines(keepends=True)
+        name: hide("".join(entry[2])).splitlines(keepends=True)
         for name, entry in linecache.cache.copy().items()  # listing the items may start a finalizer that adds one
         if is_user_file(name) and len(entry) == 4 and not os.path.isfile(name)
     }
