@@ -30,9 +30,9 @@ CHECKS = []
 
 
 class QuietKernel(Kernel):
-    def receive(self):
+    def receive(self, timeout=0.0):
         time.sleep(0.03)  # each look is a call to wine's server
-        super().receive()
+        super().receive(timeout)
 
 
 class Session:

@@ -19,8 +19,9 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, random_split
 
 # Otherwise, from Python 3.14, no worker could take a dataset that a notebook defines.
-multiprocessing.set_start_method("fork", force=True)
-multiprocessing.set_forkserver_preload(["torch"])
+if "fork" in multiprocessing.get_all_start_methods():
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_forkserver_preload(["torch"])
 torch.set_num_threads(1)
 torch.manual_seed(1234)
 X = torch.randn(128, 8)

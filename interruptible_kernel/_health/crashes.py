@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from .. import _log, _text
+from .. import _credentials, _log, _text
 from . import resources, stacks
 from .resources import Resources
 
@@ -92,6 +92,11 @@ class Recorder:
         self.step = memoryview(bytearray(8)).cast("q")  # the map holds a descriptor
         for folder in {self.probe_folder, self.folder}:
             clear(folder)
+
+
+def sources_to_record() -> dict[str, list[str]]:
+    hide = _credentials.hider()
+    return {name: hide("".join(lines)).splitlines(keepends=True) for name, lines in stacks.cell_sources().items()}
 
 
 def folder_of(run_folder: Path, rank: int) -> Path:

@@ -17,7 +17,6 @@ from collections.abc import Callable, Mapping
 from traceback import FrameSummary
 from typing import Any
 
-from .. import _credentials
 from .._owner import is_our_file, is_user_file
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
@@ -51,9 +50,8 @@ def describe(stack: list[FrameSummary]) -> str:
 
 def cell_sources() -> dict[str, list[str]]:
     """The lines of the user's code that is in no file."""
-    hide = _credentials.hider()
     return {
-        name: hide("".join(entry[2])).splitlines(keepends=True)
+        name: entry[2]
         for name, entry in linecache.cache.copy().items()  # listing the items may start a finalizer that adds one
         if is_user_file(name) and len(entry) == 4 and not os.path.isfile(name)
     }

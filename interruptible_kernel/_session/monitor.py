@@ -13,7 +13,7 @@ from .._control.control import Control
 from .._control.schedule import Schedule
 from .._control.status import State
 from .._health import diagnosis, resources, stacks, workers
-from .._health.crashes import Recorder
+from .._health.crashes import Recorder, sources_to_record
 from .._health.shortage import ShortageMonitor
 from .._store import mounts
 from .._tracing.trace import Trace
@@ -56,7 +56,7 @@ class Monitor:
         about = {"name": control.options.name, "resume": resume_line(control.options), "is_resumed": is_resumed}
         # The first checkpoint will tell of a full disk.
         with _log.ignoring(OSError, "starting the crash record"):
-            folder, about = control.options.run_folder, about | {"sources": stacks.cell_sources()}
+            folder, about = control.options.run_folder, about | {"sources": sources_to_record()}
             pause = mounts.pause_between_writes(folder)
             self.recorder = Recorder(folder, about, self._rank, pause)
             self.recorder.note(resources.Meter().read(()), "")
