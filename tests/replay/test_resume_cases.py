@@ -1,9 +1,12 @@
 """Every case, stopped at many steps, ends on the bits of plain Python, with no step run twice."""
 
+import os
+
 import pytest
 from lab import Lab, assert_exact, read_cases, undisturbed
 
 CASES = list(read_cases())
+STOPS = int(os.environ.get("STOPS", "5"))  # from the start; the test of resumes in a row stops at every step
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
 
@@ -29,7 +32,7 @@ def test_undisturbed_run_equals_the_plain_cell(case, tmp_path):
 @each_case
 def test_resume_in_a_new_kernel_is_exact_wherever_it_stopped(case, tmp_path):
     expected, total = undisturbed(case, tmp_path / "plain")
-    for point in stop_points(case, total, 8):
+    for point in stop_points(case, total, STOPS):
         first = Lab(tmp_path / str(point), case.setup)
         first.train(case.cell, stop_at=point)
         assert first.ticks - point <= 3
