@@ -20,6 +20,7 @@ from .._errors import BadInput, TrainingError
 from .changes import Change
 from .options import Options
 from .status import Best, Divergence, Mirrored, Notice, State, Status, Written
+from .threads import new_lock
 
 OVERDUE_AFTER = 8.0  # seconds
 
@@ -108,7 +109,7 @@ class Control:
         self.on_notice: Callable[[Notice], None] | None = None
         self.on_change: list[Callable[[], None]] = []
         # Not the condition's own `with`, which is Python code that a forced stop could leave half-way.
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self._condition = threading.Condition(self.lock)
         self._saves_asked = self._saves_done = 0
 

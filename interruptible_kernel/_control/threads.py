@@ -7,9 +7,26 @@ import signal
 import sys
 import threading
 import types
+import weakref
 
 from .. import _log
 from .._owner import is_our_file
+
+_locks: list[weakref.ref[threading.RLock]] = []
+
+
+def new_lock() -> threading.RLock:
+    """For one that the training thread may take while the cell runs."""
+    lock = threading.RLock()
+    _locks.append(weakref.ref(lock, _locks.remove))
+    return lock
+
+
+def release_our_locks() -> None:
+    """From Python 3.14, an error from `raise_in` can land between taking a lock and the block that releases it."""
+    for reference in list(_locks):
+        while (lock := reference()) and lock._is_owned():  # type: ignore[attr-defined]
+            lock.release()
 
 
 def block_sigint() -> None:

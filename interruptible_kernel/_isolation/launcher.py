@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import connection, resource_tracker
+from types import ModuleType
 from typing import Any
 
 import psutil
@@ -39,12 +40,12 @@ def choose_start_method(asked: str) -> str:
     is_refused = multiprocessing.get_start_method(allow_none=True) == "spawn"
     if sys.platform != "linux" or has_started or is_refused or {"jax", "tensorflow"} & sys.modules.keys():
         return "spawn"
-    has_devices = any(getattr(one, "device_count", int)() for one in backends.modules().values())
-    is_at_risk = has_devices or torch.get_num_threads() > 1
-    return "fork" if not is_at_risk or fork_can_train() else "spawn"
+    with_devices = [one for one in backends.modules().values() if getattr(one, "device_count", int)()]
+    is_at_risk = with_devices or torch.get_num_threads() > 1
+    return "fork" if not is_at_risk or _fork_can_train(with_devices) else "spawn"
 
 
-def fork_can_train() -> bool:
+def _fork_can_train(device_modules: list[ModuleType]) -> bool:
     """Beside a GPU, `torch.cuda.is_available()` or one backward pass is enough to spoil every later fork.
 
     With some builds of torch, such as conda-forge's on OpenBLAS, so is one matrix product on several threads.
@@ -67,7 +68,7 @@ def fork_can_train() -> bool:
             replace_handler(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(10)
             ThreadPoolExecutor(1).submit(take_a_step).result()  # a new thread, as the run would have
-            os._exit(any(getattr(one, "_is_in_bad_fork", bool)() for one in backends.modules().values()))
+            os._exit(any(getattr(one, "_is_in_bad_fork", bool)() for one in device_modules))
         finally:
             os._exit(1)
     return os.waitpid(pid, 0)[1] == 0

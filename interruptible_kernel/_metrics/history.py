@@ -23,6 +23,7 @@ from msgspec import Struct
 
 from .. import _log
 from .._control.status import Curve, Point
+from .._control.threads import new_lock
 from .._store import mounts
 from .repeated_steps import RepeatedSteps
 
@@ -92,7 +93,7 @@ class MetricHistory:
         self._series: dict[str, Series] = {}
         self._cells: dict[str, str] = {}
         self._curves: tuple[Curve, ...] | None = ()
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self._path: Path | None = None
         self._length = 0
         self._unwritten: list[str] = []

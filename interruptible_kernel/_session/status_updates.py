@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import threading
 
 from .. import _log
 from .._control.control import Control
 from .._control.status import Bar, Curve
+from .._control.threads import new_lock
 from .._devices import backends
 from .._health.resources import Resources
 from .._metrics.history import MetricHistory
@@ -23,7 +23,7 @@ class StatusUpdater:
     def __init__(self, control: Control, trace: Trace, metrics: MetricHistory) -> None:
         self.metrics, self.clock, self.progress = metrics, Clock(), Progress()
         self._control, self._trace = control, trace
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._gpu: tuple[int, int] | None = None
         self._wants_memory, self._has_devices = True, False
 

@@ -69,7 +69,10 @@ class CellThread:
                 if code.co_flags & inspect.CO_COROUTINE:
                     run_to_the_end(result, events)
             finally:
-                with self._control.lock:
-                    self._is_in_the_cell = False
+                try:
+                    with self._control.lock:
+                        self._is_in_the_cell = False
+                finally:
+                    threads.release_our_locks()
                 self._control.settings_after = after = ThreadSettings()
                 after.keep_changes_since(self._settings)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import ctypes
 import functools
 import gc
 import sqlite3
@@ -36,11 +37,14 @@ class ThreadSettings:
             for name, value in _own_dict(owner).items()
             if not _belongs_to_its_thread(value)
         }
+        self._stashed = {key for key, (_, value) in self._locals.items() if _is_stashed(key[1], value)}
+        for key in self._stashed:
+            _leak(self._locals[key][1])
         self._variables: dict[contextvars.ContextVar[object], object] = dict(contextvars.copy_context())
 
     def __getstate__(self) -> dict[str, object]:
         """A spawned process has other objects."""
-        return {"_torch": self._torch, "_locals": {}, "_variables": {}}
+        return {"_torch": self._torch, "_locals": {}, "_stashed": set(), "_variables": {}}
 
     def keep_changes_since(self, earlier: ThreadSettings) -> None:
         """Other cells may have changed the rest meanwhile."""
@@ -62,9 +66,12 @@ class ThreadSettings:
             # A new thread reports the right number of threads before it uses that many.
             if name in self._torch and (name == "threads" or read() != self._torch[name]):
                 write(self._torch[name])
-        for (_, name), (owner, value) in self._locals.items():
-            own = _own_dict(owner)
+        for key, (owner, value) in self._locals.items():
+            own, name = _own_dict(owner), key[1]
             own.pop(name, None) if value is _ABSENT else own.update({name: value})
+            if key in self._stashed:
+                _leak(value)
+                torch._C._stash_obj_in_tls(name, value)
         for variable, value in self._variables.items():
             variable.set(value)
 
@@ -91,6 +98,16 @@ def _torch_settings() -> dict[str, _Accessors]:
         found[f"{kind} autocast"] = on(torch.is_autocast_enabled, kind), on(torch.set_autocast_enabled, kind)
         found[f"{kind} autocast type"] = on(torch.get_autocast_dtype, kind), on(torch.set_autocast_dtype, kind)
     return found
+
+
+def _is_stashed(name: object, value: object) -> bool:
+    """With torch, which hands it on to the threads of the backward pass. `torch.compile` keeps its CUDA graphs so."""
+    return type(name) is str and torch._C._is_key_in_tls(name) and torch._C._get_obj_in_tls(name) is value
+
+
+def _leak(value: object) -> None:
+    """torch 2.10 takes no reference to what is stashed, yet drops one as the thread ends. The kernel would crash."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 def _own_dict(owner: threading.local) -> dict[str, object]:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 
 import pytest
 
@@ -64,6 +65,8 @@ IN_A_LOOP = {
 }
 # Here some versions of IPython mark the last line that the plain cell ran, and not the one that failed.
 ARROWS = {"cause": [5, 3, 7], "context": [5, 7, 3], "not caught": [5, 3]}
+if sys.version_info >= (3, 12):  # where a comprehension has no frame of its own
+    ARROWS = {"comprehension": [5], "comprehension's source": [6, 13]} | ARROWS
 
 
 def cell(name):
@@ -82,6 +85,7 @@ def shown(request):
     text = text[re.search(r"^(-{20}|Traceback|  \+ Exc|An exc)|^\w+Error: .*\n*\Z", text, re.M).start() :]
     count = request.of_kind("execute_input")[0]["execution_count"]
     text = re.sub(rf"In ?\[{count}\]|\d+/\d+\.py|<function.*?>|0x[0-9a-f]+|<cell line: 0>.*|<module>.*", "", text)
+    text = re.sub(r"(exec\(code_obj.*)\n[ |]*~+\^+", r"\1", text)  # from Python 3.13, that line is underlined
     noise = r"[->\s\d]*(# plain)?|.*(in run_code|exec\(code_obj).*"
     return [line for line in text.splitlines() if not re.fullmatch(noise, line)]
 
@@ -98,7 +102,7 @@ def shell(kernel):
 
 
 def test_a_waiting_cell(shell):
-    for name in IN_A_LOOP.keys() - ARROWS.keys():
+    for name in sorted(IN_A_LOOP.keys() - ARROWS.keys()):
         assert shown(shell.run(f"%%train\n{cell(name)}")) == shown(shell.run(f"# plain\n{cell(name)}")), name
     for name, lines in ARROWS.items():
         text = shell.fails(f"%%train\n{cell(name)}")

@@ -15,6 +15,7 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 
 from ... import _log
+from ..._control.threads import new_lock
 from ..._patches import replace_attribute
 
 _WIDGET_CONTROL = "jupyter.widget.control"
@@ -29,7 +30,7 @@ class Channel:
         self._stream: Any = getattr(self._kernel, "shell_stream", None)
         self._pass_on: Any = getattr(self._stream, "_recv_callback", None)
         self._cell: Any = None  # the request being executed
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self.works = self._pass_on is not None
         self.needs_pumping = self.works and getattr(self._kernel, "shell_channel_thread", None) is None
         if self.works:

@@ -19,6 +19,7 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 
 from ... import _log, _text
+from ..._control.threads import new_lock
 from ..._patches import override, replace_attribute
 
 FREE_LINES, FREE_CHARACTERS = 3000, 2_000_000  # shown in full, at any pace
@@ -34,7 +35,7 @@ class Route:
         self.was_cleared = False
         self._kernel = kernel
         self._pending: list[tuple[str, str]] = []
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._lines, self._characters, self._refilled = float(FREE_LINES), float(FREE_CHARACTERS), time.monotonic()
         self._has_overflowed = False
         self._capturing: set[str] = set()

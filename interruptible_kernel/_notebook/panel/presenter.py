@@ -18,6 +18,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from ... import _log
 from ..._control.runs import Run
 from ..._control.status import Mirrored, Notice, State, Status
+from ..._control.threads import new_lock
 from ..kernel.channel import Channel
 from ..kernel.output import Route
 from ..kernel.tracebacks import Tracebacks
@@ -51,7 +52,7 @@ class Presenter:
         self._kernel = getattr(shell, "kernel", None)
         self._panel: Panel | None = None
         self._display_id, self._text_id = uuid.uuid4().hex, uuid.uuid4().hex
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._claims = self._announced = 0
         self._is_waiting = self._is_final = self._shows_text = False
