@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import csv
 import gc
+import io
 import itertools
 import types
 from collections.abc import Iterable, Iterator
@@ -28,6 +30,8 @@ _SIMPLE_SOURCES: tuple[Iterable[object], ...] = (
     set(),
 )
 _SIMPLE = {type(iter(source)) for source in _SIMPLE_SOURCES} | {itertools.count, itertools.product, itertools.repeat}
+_FILES = (io.TextIOWrapper, io.BufferedReader, io.StringIO, io.BytesIO)
+_CSV_READER = type(csv.reader(()))
 
 
 class Proxy:
@@ -52,6 +56,27 @@ def fixed_parts(iterator: Any) -> list[object] | None:
     flat = [part for item in referents for part in (item if type(item) is tuple else [item])]
     inner = [fixed_parts(part) for part in flat if hasattr(type(part), "__next__")]
     return None if None in inner else [iterator, *(part for parts in inner for part in parts or ())]
+
+
+def uses_no_random_numbers(iterator: Any) -> bool:
+    """Whether it only goes through a container or reads a file."""
+    cls = type(iterator)
+    if cls in _SIMPLE or cls in _FILES or is_a(iterator, Proxy):  # a proxy keeps its own record
+        return True
+    if cls.__name__ == "iterator":
+        return _is_over_data(iterator)
+    if cls is csv.DictReader:
+        return uses_no_random_numbers(iterator.reader)
+    if cls not in TRANSPARENT and cls is not _CSV_READER:
+        return False
+    flat = [part for item in gc.get_referents(iterator) for part in (item if type(item) is tuple else [item])]
+    return all(uses_no_random_numbers(part) for part in flat if hasattr(type(part), "__next__"))
+
+
+def as_it_stands(iterator: Iterator[object]) -> Iterator[object]:
+    """For another `for` to go on with it. A Python class's `__iter__` may rewind it, or be missing."""
+    is_native = type(getattr(type(iterator), "__iter__", None)) is types.WrapperDescriptorType
+    return iterator if is_native else map(next, itertools.repeat(iterator))
 
 
 def _is_over_data(iterator: object) -> bool:

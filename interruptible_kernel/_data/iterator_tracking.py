@@ -27,7 +27,7 @@ from .._state.objects import user_code
 from .._state.objects.looking import is_a
 from .._state.objects.randomness import States
 from . import loaders
-from .iterables import TRANSPARENT, Proxy, fixed_parts, is_untouched, may_be_state
+from .iterables import TRANSPARENT, Proxy, fixed_parts, is_untouched, may_be_state, uses_no_random_numbers
 from .rng import RandomState
 
 _MOST_RECORDS = 512
@@ -72,7 +72,7 @@ class TrackedIterator:
         self._first: int | None = None
         self._last: object = _NOTHING
         self._last_digest: int | None = None
-        self._is_predictable = False
+        self._is_predictable = self._uses_no_random_numbers = False
         self._following: IteratorPosition | None = None
 
     def draw(self) -> Any:
@@ -80,7 +80,16 @@ class TrackedIterator:
             item = next(self.get())
             self.count += 1
             return item
+        if self._uses_no_random_numbers and not self._following:
+            self._last = item = next(self.get())
+            self.count, self._last_digest = self.count + 1, None
+            return item
         return self._follow(self._following) if self._following else self._watch()
+
+    def note_untracked(self, count: int) -> None:
+        """That many items have been drawn past this object."""
+        if count:
+            self.count, self._last, self._last_digest = self.count + count, _NOTHING, None
 
     def position(self, count: int | None = None) -> IteratorPosition:
         if not self._is_predictable and self.count and _cannot_be_repeated(self.get(), self._rng):
@@ -181,6 +190,7 @@ class TrackedIterator:
             self.count = 1
             parts = fixed_parts(self.get())
             self._is_predictable, self._last = parts is not None, item if parts is None else _NOTHING
+            self._uses_no_random_numbers = parts is None and uses_no_random_numbers(self.get())
             # A named iterator checks its own items.
             is_named = any(is_a(part, Proxy) for part in parts or ())
             is_in_memory = parts is not None and not self.loader_iterators()

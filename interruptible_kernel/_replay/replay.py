@@ -21,6 +21,7 @@ import torch
 from .. import _text
 from .._checkpoint.reading import SavedState
 from .._checkpoint.schema import LoopRecord, Record
+from .._data.iterables import as_it_stands
 from .._errors import ResumeRefused
 from .._source.sites import Scope, Site
 from .._state.graph.report import ResumeReport
@@ -186,6 +187,12 @@ class Replay:
             )
         return True
 
+    def runs_unwatched(self, frame: Frame, site: Site) -> bool:
+        plan = self.plans.get(frame)
+        if plan is None or site.comprehension:
+            return plan is None or site not in plan.open_loops
+        return bool(frame.rerun_whole) and (plan.current is None or plan.current.record.early)
+
     def has_result(self, caller: Frame, scope: Scope) -> bool:
         plan = self.plans.get(caller)
         if caller.rerun_whole or not plan or not plan.calls or plan.calls[0][0] != scope.name or not caller.entry:
@@ -252,7 +259,7 @@ class Replay:
             self._trace.roles.classify(loop, frame, source, None)
             if loop.role is Role.STEP and not loop.is_guess and self._is_on_path(frame):
                 self.refuse(f"The loop on line {site.line} would train again before the run is back where it stopped.")
-            loop.role, loop.iterator = Role.INNER, None if site.kind == "While" else iter(source)
+            loop.role, loop.iterator = Role.INNER, None if site.kind == "While" else as_it_stands(iter(source))
 
     def more(self, frame: Frame, loop: Loop) -> bool | None:
         """Whether to make another pass; None once the run has arrived, and the loop goes on for real."""

@@ -187,11 +187,11 @@ class Reader:
             for definition in definitions(source).get(name, ()):
                 effects.add(self._definition(definition, names, source, arguments))
         if isinstance(node, ast.Attribute):
-            for owner in self._user_classes():
+            for owner in self.user_classes():
                 effects.add(self._callable(vars(owner).get(name), arguments))
         return effects
 
-    def _user_classes(self) -> Iterator[type]:
+    def user_classes(self) -> Iterator[type]:
         for value in list(self._namespace.values()):
             is_module = type(value) is ModuleType and is_traced_module(value.__name__)
             for member in list(vars(value).values()) if is_module else [value]:

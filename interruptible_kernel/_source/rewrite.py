@@ -11,6 +11,11 @@ A step can end anywhere in the user's code, and `sys.settrace` would cost 100 µ
     while test:               while T.more(site) and (T.is_inside() or T.tested(test)):
     else: block               else: if T.has_run_out(site): block
 
+A loop that may turn out only to compute gets a second copy, as it was written (see `plain.py`):
+
+    for target in source:     if T.suits_loop(site): for target in T.items(site): ...
+    [comprehension]           [comprehension] if T.suits_comprehension(site) else ...
+
 The hooks (T) and the sites are constants of the compiled code, so no name appears among the user's variables.
 The user's callee is called from the user's frame, so `super()` and `locals()` are unchanged. A hook that can raise the
 user's error has the position that Python would give that error.
@@ -32,6 +37,7 @@ from types import CodeType
 from typing import Any, Protocol, TypeVar
 
 from . import blocks
+from .plain import calls_in_loop
 from .sites import Comprehension, Definition, Scope, Site, drawn_from, last_name
 
 _Located = TypeVar("_Located", bound=ast.stmt | ast.expr)
@@ -57,6 +63,9 @@ class Hooks(Protocol):
 
     @property
     def comprehensions(self) -> object: ...
+
+    @property
+    def plain(self) -> object: ...
 
 
 class Rewriter:
@@ -176,13 +185,48 @@ class Rewriter:
             tested = _blamed_on(self._hook("loops.tested", _truth(self._expression(node.test))), node)
             test = ast.BoolOp(ast.And(), [more, ast.BoolOp(ast.Or(), [self._hook("loops.is_inside"), tested])])
         loop: list[ast.stmt] = [ast.Expr(opening), ast.While(test, body, orelse)]
+        if calls := calls_in_loop(site, self._scope):
+            suits = self._hook("plain.suits_loop", site, self._constant(calls))
+            loop[1] = ast.If(suits, [self._plain_loop(node, site)], [loop[1]])
         close = ast.Expr(self._hook("loops.close", site))
         return [ast.Try(loop, [], [], [close])] if closes_itself else [*loop, close]
 
-    def _handler(self, node: ast.ExceptHandler, owner: Site, depth: int) -> ast.ExceptHandler:
+    def _plain_loop(self, node: ast.For | ast.While, site: Site) -> ast.For:
+        """A `while` becomes a `for` too, so that both pass their safe points in the same way."""
+        items, body = self._hook("plain.items", site), self._plain(node.body)
+        if isinstance(node, ast.For):
+            return ast.copy_location(ast.For(node.target, _blamed_on(items, node.iter), body, []), node)
+        ends = ast.copy_location(ast.If(self._plain(node.test), [ast.Pass()], [ast.Break()]), node)
+        tick = ast.Attribute(self._constant(self._hooks.plain), "tick", ast.Store())
+        return _placed(ast.For(tick, items, [ends, *body], []), node)
+
+    def _plain(self, node: object) -> Any:
+        """A copy with only the hooks that cost nothing for each pass, or that a named iterator cannot do without."""
+        if isinstance(node, list):
+            return [self._plain(item) for item in node]
+        if not isinstance(node, ast.AST) or isinstance(node, ast.Lambda):
+            return node
+        changed: Any = copy.copy(node)
+        for name, value in ast.iter_fields(node):
+            setattr(changed, name, self._plain(value))
+        match changed:
+            case ast.For() | ast.comprehension():
+                changed.iter = self._counting(changed.iter)
+            case ast.Call():
+                changed.args[: len(drawn_from(changed))] = map(self._counting, drawn_from(changed))
+            case ast.Return(value=ast.expr() as value):
+                changed.value = ast.copy_location(self._hook("statements.result", value), value)
+            case ast.ExceptHandler():
+                changed.type = self._caught(node)
+        return changed
+
+    def _caught(self, node: Any) -> ast.expr:
         caught = self._hook("statements.catches", self._scope.site_of[node], node.type or self._constant(BaseException))
+        return _placed(caught, node)
+
+    def _handler(self, node: ast.ExceptHandler, owner: Site, depth: int) -> ast.ExceptHandler:
         body = [*self._closing(owner), *self._block(node.body, depth)]
-        return ast.copy_location(ast.ExceptHandler(_placed(caught, node), node.name, body), node)
+        return ast.copy_location(ast.ExceptHandler(self._caught(node), node.name, body), node)
 
     def _expression(self, node: object) -> Any:
         """A rewritten copy: the scope's own tree stays as it was, for analysis."""
@@ -217,10 +261,12 @@ class Rewriter:
         return self._counted(source)
 
     def _counted(self, source: ast.expr) -> ast.expr:
+        return self._counting(self._expression(source))
+
+    def _counting(self, source: ast.expr) -> ast.expr:
         """An iterator that has a name outlives this statement, so its position is part of the state."""
-        changed: ast.expr = self._expression(source)
         is_named = isinstance(source, ast.Name | ast.Attribute | ast.Subscript)
-        return ast.copy_location(self._hook("calls.counted", changed), source) if is_named else changed
+        return ast.copy_location(self._hook("calls.counted", source), source) if is_named else source
 
     def _comprehension(self, original: Comprehension) -> ast.expr:
         node, first = copy.copy(original), self._scope.site_of[original.generators[0]]
@@ -237,7 +283,13 @@ class Rewriter:
             node.value = self._hook("comprehensions.keep", first, self._expression(node.value))
         else:
             node.elt = self._hook("comprehensions.keep", first, self._expression(node.elt))
-        return _blamed_on(self._hook("comprehensions.collected", first, node), original)
+        hooked = _blamed_on(self._hook("comprehensions.collected", first, node), original)
+        if (calls := calls_in_loop(first, self._scope)) is None:
+            return hooked
+        plain = self._plain(original)
+        plain.generators[0].iter = self._source(original.generators[0].iter)
+        suits = self._hook("plain.suits_comprehension", first, self._constant(calls))
+        return ast.copy_location(ast.IfExp(_blamed_on(suits, original), plain, hooked), original)
 
 
 def _truth(test: ast.expr) -> ast.expr:

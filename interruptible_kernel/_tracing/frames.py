@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 from .._data.iterator_tracking import TrackedIterator
+from .._data.untracked_draws import UntrackedDraws
 from .._source.effects import Effects
 from .._source.sites import Scope, Site
 from .._state.object_registry import TrackedObject
@@ -102,6 +103,7 @@ class Loop:
     role: Role
     iterator: Iterator[Any] | None = None
     draws: TrackedIterator | None = None
+    untracked: UntrackedDraws | None = None  # while a plain loop's items come in chunks
     effects: Effects | None = None
     header: Entry | None = None
     total: int | None = None

@@ -104,6 +104,9 @@ class ReplayHooks(Protocol):
     def forgives(self, frame: Frame) -> bool:
         """Whether the error that the statement has raised is passed over."""
 
+    def runs_unwatched(self, frame: Frame, site: Site) -> bool:
+        """Whether the loop runs in full, with no error in it to be forgiven."""
+
     def has_result(self, caller: Frame, scope: Scope) -> bool:
         """Whether the call had finished, so that its saved result stands in for it."""
 

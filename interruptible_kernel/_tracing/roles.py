@@ -12,7 +12,7 @@ import builtins
 import contextlib
 import types
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -43,6 +43,7 @@ class Roles:
         self._callees: dict[Site, list[str]] = {}
         self._callables: dict[int, tuple[weakref.ref[object], Effects]] = {}  # by id: hashing may run the user's code
         self._training_span: dict[Site, tuple[int, int]] = {}
+        self.on_forget: list[Callable[[], None]] = []
 
     def of_callable(self, callee: object) -> Effects:
         key = callee.__func__ if type(callee) is types.MethodType else callee
@@ -60,6 +61,8 @@ class Roles:
         """After a pause, in which any function may have been defined again, or have been given other code."""
         for known in (self._loops, self._callables, self._training_span):
             known.clear()
+        for forget in self.on_forget:
+            forget()
 
     def classify(self, loop: Loop, frame: Frame, source: object, step: Loop | None) -> None:
         """Set the role of a loop outside a step, or inside one that may yet turn out to be an epoch."""
@@ -98,15 +101,22 @@ class Roles:
 
     def needs_a_look(self, site: Site, frame: Frame, step: Loop) -> bool:
         """A cheap first test for a loop inside a step: most are plainly part of it."""
-        effects = self._loops.get((site,)) or self._loops.setdefault((site,), self._effects(site, frame))
+        effects = self._first_effects(site, frame)
         if effects.trains:
             return step.is_guess or (effects.update and not step.over_loader)
         return not effects.minor and not effects.update
 
     def holds_more(self, site: Site, frame: Frame) -> bool:
         """For a loop inside one that prepares data or evaluates: whether it might be worth stopping in."""
-        effects = self._loops.get((site,)) or self._loops.setdefault((site,), self._effects(site, frame))
+        effects = self._first_effects(site, frame)
         return effects.trains or (not effects.minor and not torch.is_grad_enabled())
+
+    def may_train(self, site: Site, frame: Frame) -> bool:
+        effects = self._first_effects(site, frame)
+        return effects.trains or effects.may_train
+
+    def may_be_taken_for_a_step(self, comprehension: Site) -> bool:
+        return self.is_guessing and not self._is_minor(comprehension, Effects(minor=True))
 
     def is_between_steps(self, step: Loop, frame: Frame, has_worked: bool) -> bool:
         """Whether the open statement of a step comes before all of its training, or after all of it."""
@@ -134,6 +144,10 @@ class Roles:
     def _is_minor(self, site: Site, effects: Effects) -> bool:
         is_the_only_kind = site.comprehension and all(loop.minor for loop in self.cell_effects.nested())
         return effects.minor and not is_the_only_kind
+
+    def _first_effects(self, site: Site, frame: Frame) -> Effects:
+        """With the callees that it had when it first opened."""
+        return self._loops.get((site,)) or self._loops.setdefault((site,), self._effects(site, frame))
 
     def _effects(self, site: Site, frame: Frame) -> Effects:
         if site not in self._callees:

@@ -10,12 +10,13 @@ from .._source.rewrite import Rewriter
 from .hooks.calls import CallHooks
 from .hooks.comprehensions import ComprehensionHooks
 from .hooks.loops import LoopHooks
+from .hooks.plain import PlainHooks
 from .hooks.statements import StatementHooks
 from .trace import Trace
 
 
 class Tracer:
-    """The four groups of hooks that write one trace."""
+    """The groups of hooks that write one trace."""
 
     def __init__(self, trace: Trace, host: Host, *, has_peers: bool) -> None:
         self.trace = trace
@@ -23,6 +24,7 @@ class Tracer:
         self.statements = StatementHooks(trace, self.loops)
         self.comprehensions = ComprehensionHooks(trace, self.loops)
         self.calls = CallHooks(trace, self.loops, self, host, has_peers=has_peers)
+        self.plain = PlainHooks(trace, self.loops, self.calls)
 
     def compile(self, cell: Cell) -> CodeType:
         def compile_within(most_blocks: int | None) -> CodeType:
@@ -33,5 +35,5 @@ class Tracer:
 
     def release(self) -> None:
         self.statements.before_statement = None
-        for part in (self.trace, self.comprehensions, self.calls):
+        for part in (self.trace, self.comprehensions, self.calls, self.plain):
             part.release()

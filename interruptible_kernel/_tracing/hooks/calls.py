@@ -29,6 +29,7 @@ from ..trace import Trace
 from .loops import LoopHooks
 
 _FUNCTION, _METHOD, _BUILTIN = types.FunctionType, types.MethodType, types.BuiltinFunctionType
+_CONTAINERS = frozenset({list, tuple, str, dict, range})  # a look for a missing attribute is slow
 _COLLECTIVE = re.compile(r"(monitored_)?barrier|all_|broadcast|gather|scatter|reduce|i?send|i?recv|wait_for_everyone")
 _MODULE_API = frozenset(dir(torch.nn.Module)) - {"forward", "__call__"} | {"append", "extend", "insert", "items"}
 
@@ -54,8 +55,7 @@ class CallHooks:
         if function in self._left_alone and trace.frame.quick:
             return callee
         if cls is _BUILTIN:
-            is_stood_in_for = callee is iter or callee is time.sleep or callee is locals or callee is vars
-            return self._stand_in(callee) if is_stood_in_for or callee is builtins.input else callee
+            return self._stand_in(callee) if _is_stood_in_for(callee) else callee
         if issubclass(cls, torch.nn.Module):
             trace.journal.work += trace.frame.quick or next(callee.parameters(), None) is not None
             return callee
@@ -92,6 +92,22 @@ class CallHooks:
             trace.journal.work += 1  # so that no rank runs the statement again, since another may not
         return self._functions.of(callee)
 
+    def is_left_alone(self, callee: Any) -> bool:
+        """Whether `call`, in a loop whose statements are not recorded, would do nothing but return it."""
+        cls = type(callee)
+        if cls is _BUILTIN or cls is types.MethodDescriptorType:
+            return not _is_stood_in_for(callee)
+        if issubclass(cls, torch.nn.Module) or callee is tempfile.TemporaryDirectory:
+            return False
+        if cls is _METHOD and issubclass(type(callee.__self__), torch.nn.Module):
+            return getattr(callee, "__name__", "") in _MODULE_API
+        if (cls is _METHOD or cls is _FUNCTION) and callee in (builtins.input, getpass.getpass):
+            return False
+        effects = self._trace.roles.of_callable(callee)
+        if effects.trains or effects.may_train or effects.watched or (self._has_peers and _is_a_collective(callee)):
+            return False
+        return not (effects.loops and (effects.evaluates or effects.has_evaluation_loop or not torch.is_grad_enabled()))
+
     def backward(self, callee: object) -> object:
         trace = self._trace
         trace.backwards += 1
@@ -108,7 +124,11 @@ class CallHooks:
         return backward(*arguments, **keywords)
 
     def counted(self, value: object) -> object:
-        return self._trace.iterators.counted(value) if hasattr(type(value), "__next__") else value
+        return (
+            self._trace.iterators.counted(value)
+            if type(value) not in _CONTAINERS and hasattr(type(value), "__next__")
+            else value
+        )
 
     def enter(self, scope: Scope) -> bool:
         trace = self._trace
@@ -215,6 +235,10 @@ class CallHooks:
                 f"The loops in `{code.co_qualname}` cannot be seen, so the run cannot stop inside it: {why}.",
                 is_warning=True,
             )
+
+
+def _is_stood_in_for(builtin: object) -> bool:
+    return builtin is iter or builtin is time.sleep or builtin is locals or builtin is vars or builtin is builtins.input
 
 
 def _is_a_copy(instrumented: CodeType, code: CodeType) -> bool:

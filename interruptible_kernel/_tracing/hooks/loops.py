@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..._data.iterables import as_it_stands
 from ..._source.sites import Site
 from ..endings import finishing, ranges
 from ..frames import Frame, Loop, Role
@@ -34,7 +35,7 @@ class LoopHooks:
         if trace.replay:
             trace.replay.open(frame, loop, source)
         elif trace.unwinding or not self._give_role(frame, loop, source):
-            loop.iterator = None if site.kind == "While" else iter(source)
+            loop.iterator = None if site.kind == "While" else as_it_stands(iter(source))
         else:
             trace.open_entries(frame)
             trace.start_loop(frame, loop, source)
@@ -89,6 +90,11 @@ class LoopHooks:
         if not trace.has_stepped and _STEP in (loop.role, loop.role_unless_it_trains):
             trace.begin_stepping()
         return True
+
+    def run_out(self, frame: Frame, loop: Loop) -> None:
+        """In place of `more`, when a draw that it did not make has found the end."""
+        self._end_pass(frame, loop)
+        self._exhausted(frame, loop)
 
     def has_run_out(self, site: Site) -> bool:
         """Whether the loop's `else` block runs."""
@@ -201,6 +207,8 @@ class LoopHooks:
         trace = self._trace
         loop = frame.loops[-1]
         if loop.role is not _INNER:
+            if loop.untracked:
+                loop.passes, loop.untracked = loop.passes + loop.untracked.count(), None
             error = sys.exception()
             if error is not loop.handled and isinstance(error, Exception) and not (trace.replay or loop.has_ended):
                 trace.listener.error_leaves(frame, loop, error)
