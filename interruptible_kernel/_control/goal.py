@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -51,6 +52,7 @@ def parse_goal(text: str) -> Goal:
     raise BadInput(f"Is `{name}` better when it is low, or high? Write `--best min:{name}` or `--best max:{name}`.")
 
 
+@functools.lru_cache(maxsize=1024)
 def is_validation(name: str) -> bool:
     return any(map(_VALIDATION.fullmatch, _words(name)))
 

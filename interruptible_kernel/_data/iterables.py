@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import csv
 import gc
 import io
 import itertools
+import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -127,6 +127,8 @@ def sources_of(iterable: object, depth: int = 0) -> Iterator[Any]:
 
 def length_of(iterable: object) -> int | None:
     """How many items a loop will get, where that can be told without drawing."""
+    if type(iterable) is range and abs(iterable.stop - iterable.start) <= sys.maxsize:
+        return len(iterable)
     sources = list(sources_of(iterable))
     if any(type(source) in (itertools.cycle, itertools.islice) for source in sources):
         return None
@@ -136,6 +138,7 @@ def length_of(iterable: object) -> int | None:
 def _length(source: Any) -> int | None:
     if type(source) not in _SIMPLE:
         return lengths.length(source)
-    with contextlib.suppress(AttributeError, TypeError):  # it has no end
+    try:
         return int(source.__length_hint__())
-    return None
+    except (AttributeError, TypeError):  # it has no end
+        return None

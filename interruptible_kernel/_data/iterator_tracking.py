@@ -33,6 +33,8 @@ from .rng import RandomState
 _MOST_RECORDS = 512
 _MOST_RECORDS_WHEN_LOSSY = 32
 _LOADER_START = (-1,)
+_RANGE_ITERATOR = type(iter(range(0)))
+_digest_of_a_number = functools.lru_cache(maxsize=16)(fingerprint.digest)
 _NOTHING: Any = object()
 
 
@@ -184,6 +186,10 @@ class TrackedIterator:
 
     def _watch_random_state(self, starts: int) -> Any:
         if self.count == 0:
+            if type(self.get()) is _RANGE_ITERATOR:  # the inner loop of a short epoch has no time for more
+                item, self.count, self._is_predictable = next(self.get()), 1, True
+                self._first = _digest_of_a_number(item)
+                return item
             self._records[0] = self.before_failure = self._rng.capture()
             item = next(self.get())
             self.before_failure = {}

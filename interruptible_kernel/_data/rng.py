@@ -27,7 +27,6 @@ class RandomState:
         self.on_progress: Callable[[int, int], None] | None = None  # of catching up
         self._registry = registry
         self._probes: dict[str, Probe] = {}
-        self._latest: dict[str, tuple[object, bytes]] = {}
 
     def note_progress(self, done: int, total: int) -> None:
         if self.on_progress:
@@ -49,7 +48,7 @@ class RandomState:
         return self._probes
 
     def capture(self) -> States:
-        return self._generator_states() | self.worker_passes()
+        return self._generator_states() | self.worker_passes() if self.loaders.passes else self._generator_states()
 
     def worker_passes(self) -> States:
         loaders = self.persistent_loaders().items()
@@ -70,14 +69,7 @@ class RandomState:
         return {tracked.origin: loader for tracked, loader in pairs if tracked}
 
     def _generator_states(self) -> States:
-        states, latest = {}, {}
-        for name, probe in self.probes().items():
-            reading, known = probe.read(), self._latest.get(name)
-            is_known = known and known[0] == reading and not probe.may_miss_a_change(known[1])
-            states[name] = known[1] if known and is_known else randomness.state_of(probe.generator)
-            latest[name] = reading, states[name]
-        self._latest = latest
-        return states
+        return {name: probe.state() for name, probe in self.probes().items()}
 
     def _repeat_passes(self, origin: str, count: int) -> None:
         """Bring persistent workers to where `count` passes left them."""

@@ -47,12 +47,13 @@ def describe_objects() -> dict[str, Adapter]:
 @contextlib.contextmanager
 def adapting(tracer: Tracer) -> Iterator[None]:
     """Looks again before each statement, since the cell itself may import a framework."""
-    done: set[str] = set()
+    awaited = set(_ADAPTERS)
 
     def catch_up() -> None:
-        new = {name for name in _ADAPTERS if name in sys.modules} - done
-        usable = describe_objects() if new else {}
-        done.update(new)
+        if not (new := sys.modules.keys() & awaited):
+            return
+        usable = describe_objects()
+        awaited.difference_update(new)
         for name in new - usable.keys():
             tracer.trace.control.tell(
                 f"This version of {name.partition('.')[0]} is not one that %%train knows. A run can be stopped between "

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import numbers
 import re
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from .. import _log
 from .._errors import TrainingError
-from .._source.sites import Site, dotted, last_name
+from .._source.sites import Site, dotted
 from .._state.object_registry import ObjectRegistry
 from .._state.objects.kinds import is_optimizer_or_scheduler
 from .._state.objects.looking import is_a
@@ -28,8 +29,11 @@ _WORDS = (
 _METRIC = re.compile(rf"(^|[_./ ])({_WORDS})($|[_./ \d]|(?-i:[A-Z]))|loss", re.I)
 _NOT_A_METRIC = re.compile(r"best|min_|max_|prev|last_|old_|_fn|func|weight|scale|running|total_|_total|sum|cum", re.I)
 _HISTORY = re.compile(r"hist|log|metric|stat|result|record", re.I)
+_is_a_history = functools.lru_cache(maxsize=1024)(_HISTORY.search)
+_has_a_metrics_word = functools.lru_cache(maxsize=1024)(_METRIC.search)
 
 
+@functools.lru_cache(maxsize=1024)
 def looks_like_a_metric(name: str) -> bool:
     return bool(_METRIC.search(name)) and not _NOT_A_METRIC.search(name)
 
@@ -77,7 +81,9 @@ class MetricCollector:
         self._latest: dict[str, object] = {}
         self._lengths: dict[str, int] = {}
         self._optimizer: weakref.ref[Any] | None = None
+        self._optimizer_name = ""
         self._rate: object = None
+        self._appends: dict[Site, list[ast.expr]] = {}
         self._names: dict[Site, tuple[list[str], list[str]]] = {}
 
     def after_step(self, frame: Frame, loop: Loop, step: int, unnamed_loss: object) -> bool:
@@ -168,8 +174,14 @@ class MetricCollector:
         self._each_step, self._sometimes = self._names_in(frame, loop)
         self._add_each_step = self._record if any(map(self.wants, [*self._each_step, "loss"])) else self._queue.append
         variables = frame.visible()
+        if self.unseen:
+            self.unseen -= {name for name in self._chosen if value_at(name, variables) is not UNBOUND}
+        optimizer = self._optimizer and self._optimizer()
+        if is_known and optimizer is not None and variables.get(self._optimizer_name) is optimizer:
+            return
         read = {name: variables[name] for name in sorted(loop.site.all_reads) if name in variables}
-        found = [value for value in read.values() if is_a(value, torch.optim.Optimizer)]
+        names = [name for name, value in read.items() if is_a(value, torch.optim.Optimizer)]
+        found, self._optimizer_name = [read[name] for name in names], names[0] if names else ""
         if not found and not is_known:
             found = [
                 value
@@ -177,7 +189,6 @@ class MetricCollector:
                 if is_optimizer_or_scheduler(value) and hasattr(value, "param_groups")
             ]
         self._optimizer = weakref.ref(found[0]) if found else self._optimizer
-        self.unseen -= {name for name in self._chosen if value_at(name, variables) is not UNBOUND}
 
     def _names_in(self, frame: Frame, loop: Loop) -> tuple[list[str], list[str]]:
         """The metrics that each pass assigns, and those that only some do."""
@@ -219,18 +230,15 @@ class MetricCollector:
         self, frame: Frame, loop: Loop, variables: Mapping[str, object], step: int, known: list[str]
     ) -> None:
         """Lists that grow by one number a pass: `val_losses.append(...)`, `history["acc"].append(...)`."""
-        for site in frame.scope.sites[loop.site.index + 1 : loop.site.last + 1]:
-            call = getattr(site.node, "value", None)
-            if site.kind != "Expr" or last_name(getattr(call, "func", site.node)) != "append" or len(call.args) != 1:  # type: ignore[union-attr]
-                continue
-            if next(s for s in site.ancestors() if s.is_loop) is not loop.site or dotted(call.args[0]) in known:  # type: ignore[union-attr]
-                continue
-            for name, items in _lists_at(call.func.value, variables).items():  # type: ignore[union-attr]
+        if loop.site not in self._appends:
+            self._appends[loop.site] = list(_appended_to(frame, loop.site, known))
+        for owner in self._appends[loop.site]:
+            for name, items in _lists_at(owner, variables).items():
                 if items and self._lengths.get(name) != len(items):
                     self._lengths[name] = len(items)
-                    is_row = is_a(items[-1], dict) and _HISTORY.search(name)
+                    is_row = is_a(items[-1], dict) and _is_a_history(name)
                     for key, item in dict.items(items[-1]) if is_row else [(name, items[-1])]:
-                        is_wanted = (not self._chosen and _METRIC.search(str(key))) or key == self._also
+                        is_wanted = (not self._chosen and _has_a_metrics_word(str(key))) or key == self._also
                         if is_wanted and key not in known and (metric := as_metric(item)) is not None:
                             label = f"epoch {key}" if key in (*self._each_step, "loss") else str(key)
                             self._record((step, label, metric), False)
@@ -241,6 +249,14 @@ def _sent_name(name: str) -> SentName:
     marked = SentName(name)
     marked.is_minor = not _METRIC.search(name)
     return marked
+
+
+def _appended_to(frame: Frame, loop: Site, known: list[str]) -> Iterator[ast.expr]:
+    for site in frame.scope.sites[loop.index + 1 : loop.last + 1]:
+        match site.node:
+            case ast.Expr(value=ast.Call(func=ast.Attribute(value=owner, attr="append"), args=[item])):
+                if next(one for one in site.ancestors() if one.is_loop) is loop and dotted(item) not in known:
+                    yield owner
 
 
 def _lists_at(node: Any, variables: Mapping[str, object]) -> dict[str, list[Any]]:

@@ -37,6 +37,7 @@ from .repeated_part import ALWAYS_SEARCHED, RepeatedPart, objects_among
 from .restore_point import RestorePoint
 
 _Arguments = TypeVarTuple("_Arguments")
+_ENTERABLE = (Role.OUTER, Role.STEP)
 
 
 class _Step(NamedTuple):
@@ -180,7 +181,7 @@ class RestorePoints:
             elif site.frees or not (is_allowed or is_covered):
                 point = None
         if point and point.random and point.open_frame is frame and not site.frees:
-            self._add(point, frame, _names_of(site, is_whole=frame.quick))
+            self._add(point, frame, _names_of(site, is_whole=frame.quick), changes_lists=not site.only_binds)
         self._point = point
         self._moves_on |= site.writes or site.frees or not (is_allowed or is_covered)
         if is_allowed:
@@ -197,18 +198,20 @@ class RestorePoints:
         point.is_complete = site.is_atomic or site.frees
         return point
 
-    def _add(self, point: RestorePoint, frame: Frame, names: Iterable[str]) -> None:
+    def _add(self, point: RestorePoint, frame: Frame, names: Iterable[str], *, changes_lists: bool = True) -> None:
         values = frame.lookup({*names} | self._trace.journal.names_behind(frame, names))
         point.keep(frame, values)
-        point.add_image(objects_among(values))
+        point.add_image(objects_among({n: one for n, one in values.items() if changes_lists or type(one) is not list}))
 
     def _can_stop_in(self, frame: Frame) -> bool:
         """An exception that is being handled cannot be raised again on the way back."""
-        stack = frame.stack()
-        is_enterable = all(loop.role in (Role.OUTER, Role.STEP) for one in stack for loop in one.loops) and not any(
-            isinstance(one, FitFrame) or (one.caller and not one.serial) for one in stack
-        )
-        return is_enterable and sys.exception() is None
+        for one in frame.stack():
+            if isinstance(one, FitFrame) or (one.caller and not one.serial):
+                return False
+            for loop in one.loops:
+                if loop.role not in _ENTERABLE:
+                    return False
+        return sys.exception() is None
 
     # Inside a step
 

@@ -10,7 +10,18 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .effects import TRAINING
-from .sites import Comprehension, Definition, Scope, Site, dotted, elements, last_name, names_bound, walk_scope
+from .sites import (
+    Comprehension,
+    Definition,
+    Scope,
+    Site,
+    cached_weakly,
+    dotted,
+    elements,
+    last_name,
+    names_bound,
+    walk_scope,
+)
 
 # A second copy of these would not compile, or would be another object; and an import may bring a framework.
 _NEVER_PLAIN = (
@@ -44,8 +55,14 @@ def calls_in_loop(site: Site, scope: Scope) -> Calls | None:
     return _calls(parts, outer, scope.sites[site.index + 1 : site.last + 1])
 
 
-def calls_in_function(node: ast.FunctionDef, module: ast.Module) -> Calls | None:
-    return _calls(node.body, [node.args], Scope(node.name, node.body, module).sites)
+@cached_weakly
+def calls_in_function(node: ast.FunctionDef) -> Calls | None:
+    return _calls(node.body, [node.args], Scope(node.name, node.body, ast.Module(node.body, [])).sites)
+
+
+@cached_weakly
+def has_a_loop(node: ast.FunctionDef) -> bool:
+    return any(isinstance(part, ast.For | ast.While) for part in walk_scope(node.body))
 
 
 def _calls(parts: Iterable[ast.AST], binding: Iterable[ast.AST], sites: Iterable[Site]) -> Calls | None:

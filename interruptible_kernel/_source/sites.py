@@ -209,6 +209,42 @@ class Site:
         )
 
     @cached_property
+    def only_appends_to(self) -> str:
+        """The variable, if it does no more with it than `history["loss"].append(...)`."""
+        match self.node:
+            case ast.Expr(value=ast.Call(func=ast.Attribute(value=owner, attr="append"), args=[item])):
+                name, keys = (
+                    _indexed(owner),
+                    [part.slice for part in ast.walk(owner) if isinstance(part, ast.Subscript)],
+                )
+                return name * (name.isidentifier() and name not in names_read([item, *keys]))
+        return ""
+
+    @cached_property
+    def needs_no_random_state(self) -> bool:
+        """Whether it cannot build anything from random numbers, by the names that it calls."""
+        names = {last_name(node.func) for node in walk_scope(self.header) if isinstance(node, ast.Call)}
+        match self.node:
+            case ast.For(iter=ast.Call(func=ast.Name(id="range"))):
+                return names <= {"range", "len"}
+            case ast.Expr() | ast.If():
+                return not self.binds and names <= _ONLY_READS | {"append", "dict", "eval", "step", "print"}
+        return False
+
+    @cached_property
+    def asks(self) -> list[tuple[str, str]]:
+        """The dotted names whose methods it calls, each with its variable."""
+        calls = (node.func for node in walk_scope(self.header) if isinstance(node, ast.Call))
+        owners = {dotted(callee.value) for callee in calls if isinstance(callee, ast.Attribute)} - {"self"}
+        return [(name, name.partition(".")[0]) for name in sorted(owners)]
+
+    @cached_property
+    def only_binds(self) -> bool:
+        """Whether it changes no object, and only gives names to new ones."""
+        is_to_names = isinstance(self.node, ast.Assign) and all(isinstance(one, ast.Name) for one in self.node.targets)
+        return is_to_names and not self.has_call
+
+    @cached_property
     def is_structural(self) -> bool:
         """A call that changes what an object is made of, which restoring its values cannot redo."""
         return any(

@@ -68,7 +68,9 @@ class TrackedObject:
     hooks: int = 0
     length: int | None = None  # of a list of objects
     is_watched: bool = False  # for change, by the next two
-    digest: int | None = None  # None if it cannot be read
+    _digest: int | None = None
+    _unsummed: list[Any] | None = None  # a copy of a list of scalars, whose checksum can wait until it is needed
+    _count: int | None = None  # of a list's items
     is_on_a_device: bool = False  # in part at least, as far as it has been read
     device_digest: int | None = None  # of the same contents, worked out there
     version: int = 0
@@ -77,11 +79,21 @@ class TrackedObject:
     items: list[Any] | None = None  # a long list's items in their first order
     sources: list[TrackedObject] = field(default_factory=list)
 
+    @property
+    def digest(self) -> int | None:
+        """None if it cannot be read."""
+        if (items := self._unsummed) is not None:
+            self._digest, self._unsummed = checksum(items) if set(map(type, items)) <= SCALARS else None, None
+        return self._digest
+
     def stamp(self, value: Any) -> None:
         self.is_watched, self.has_changed = True, False
         self.items = list(value) if self.is_input and isinstance(value, list) else None
         devices = DeviceUse()
-        self.digest, self.version = self._checksum(value, devices), _version(value)
+        self._count, self.version = len(value) if type(value) is list else None, _version(value)
+        can_wait = self._count and set(map(type, value[:: self._count // 64 + 1])) <= SCALARS
+        self._unsummed = (self.items or list(value)) if can_wait else None
+        self._digest = None if can_wait else self._checksum(value, devices)
         self._note_devices(value, devices)
         is_container = self.kind in (Kind.SEQUENCE, Kind.MAPPING)
         self.cost = _COST_OF_AN_ITEM * len(value) if is_container else fingerprint.byte_count(value)
@@ -92,7 +104,9 @@ class TrackedObject:
 
     def may_be_unchanged(self) -> bool:
         """What can be told without reading it."""
-        return self.digest is not None and not self.has_changed and self.version == _version(self.get())
+        value = self.get()
+        has_grown = self._count is not None and self.items is None and value is not None and self._count != len(value)
+        return not (has_grown or self.has_changed) and self.version == _version(value) and self.digest is not None
 
     def is_unchanged(self, *, reads_devices: bool = True) -> bool:
         """Whether it holds what it held. A long list may have been shuffled: see `order`.
@@ -203,7 +217,7 @@ class ObjectRegistry:
     def release(self, tracked: TrackedObject) -> None:
         """Treat an object that is held strongly as if it had died."""
         self.forget([tracked])
-        tracked.get, tracked.items = lambda: None, None
+        tracked.get, tracked.items, tracked._unsummed = lambda: None, None, None
 
     def all(self) -> list[TrackedObject]:
         return list(self._by_id.values())
@@ -221,6 +235,8 @@ class ObjectRegistry:
         return [tracked for tracked in list(self._by_origin.values()) if tracked.is_input and tracked.get() is not None]
 
     def generators(self) -> dict[str, Any]:
+        if not self._generators:
+            return {}
         return {
             f"={origin}": tracked.get()
             for origin, tracked in list(self._generators.items())

@@ -14,6 +14,7 @@ from .objects.kinds import Kind
 from .objects.looking import is_a, needs_grad
 
 SMALL = 64 * 1024  # bytes; unchanged data up to this size is stored anyway, in case the set-up drew it by chance
+_SAMPLED = 1000  # numbers; a wrong guess only stores a list that a checksum could have stood for
 
 
 def storage_address(tensor: torch.Tensor) -> int:
@@ -62,7 +63,8 @@ def is_long_text(value: object) -> bool:
 def is_index(value: Any) -> bool:
     """Row numbers or a mask: a split, which is stored whatever its size, since chance may have drawn it."""
     if is_a(value, list | tuple):
-        return all(is_a(item, int) for item in value) and len(set(value)) == len(value)
+        sample = [*value[:_SAMPLED], *value[_SAMPLED :: len(value) // _SAMPLED + 1]]
+        return all(issubclass(kind, int) for kind in set(map(type, sample))) and len(set(sample)) == len(sample)
     if kinds.kind_of(value) not in (Kind.TENSOR, Kind.ARRAY):
         return False
     name = str(value.dtype)
@@ -70,5 +72,5 @@ def is_index(value: Any) -> bool:
         return False
     if "bool" in name or len(value) == 0:
         return True
-    start = value[:1000].tolist()
+    start = value[:_SAMPLED].tolist()
     return len(set(start)) == len(start) and start != list(range(len(start)))

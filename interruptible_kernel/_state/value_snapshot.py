@@ -35,7 +35,8 @@ def remember(value: Any, depth: int = 3) -> ValueSnapshot:
     if kind is Kind.RANDOM and depth < 3:
         return "random", randomness.state_of(value)
     if is_a(value, list | collections.deque):
-        is_flat = len(value) <= 100_000 and set(map(type, value)) <= SCALARS
+        some = value if len(value) < 64 else (value[0], value[-1])  # `changes` looks at the rest, if it is asked
+        is_flat = len(value) <= 100_000 and set(map(type, some)) <= SCALARS
         return ("items", list(value)) if is_flat else ("length", len(value))
     if depth and _has_small_parts(value, kind) and len(parts := members.parts(value, kind)) <= 200:
         return "parts", {key: remember(part, depth - 1) for key, part in parts.items() if type(key) in SCALARS}
@@ -70,7 +71,7 @@ def changes(snapshot: ValueSnapshot, value: Any) -> ValueSnapshot:
         return ("parts", kept) if (kept := {key: part for key, part in changed.items() if part}) else None
     if not is_a(value, list | collections.deque):
         return None
-    if how == "items" and list(value)[: len(old)] != old:
+    if how == "items" and set(map(type, old)) <= SCALARS and list(value)[: len(old)] != old:
         return snapshot
     length = len(old) if how == "items" else old
     return ("length", length) if length < len(value) else None

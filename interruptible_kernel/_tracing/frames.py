@@ -243,7 +243,7 @@ class Frame:
     def visible(self) -> Mapping[str, object]:
         """Its variables over its module's."""
         assert self.python is not None
-        return self.python.f_globals if self.caller is None else self.python.f_globals | self.variables()
+        return self.python.f_globals if self.caller is None else _Visible(self.variables(), self.python.f_globals)
 
     def stack(self) -> list[Frame]:
         """The open frames from the cell down to this one."""
@@ -253,8 +253,34 @@ class Frame:
         return frames[::-1]
 
 
+class _Visible(Mapping[str, object]):
+    """A notebook gains variables with each cell that it runs, so they are not copied. `ChainMap` is slower."""
+
+    __slots__ = ("_own", "_shared")
+
+    def __init__(self, own: dict[str, object], shared: dict[str, object]) -> None:
+        self._own, self._shared = own, shared
+
+    def __getitem__(self, name: str) -> object:
+        return self._own[name] if name in self._own else self._shared[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._own or name in self._shared
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._own[name] if name in self._own else self._shared.get(name, default)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shared | self._own)
+
+    def __len__(self) -> int:
+        return len(self._shared | self._own)
+
+
 def value_at(name: str, variables: Mapping[str, object]) -> object:
     """The value of a dotted name, or UNBOUND."""
+    if "." not in name:
+        return variables.get(name, UNBOUND)
     root, *attributes = name.split(".")
     value = variables.get(root, UNBOUND)
     for attribute in attributes:

@@ -11,26 +11,32 @@ A statement that only reports is known by the name that it calls. One with an un
 
 from __future__ import annotations
 
-import ast
+import collections
 import itertools
-from collections.abc import Iterable, Mapping
+import types
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
+
+import torch
 
 from .._data.named_iterators import NamedIterators, can_count
 from .._data.rng import RandomState
 from .._owner import is_user_class
-from .._source.sites import Site, dotted, walk_scope
+from .._source.sites import Site
 from .._state import value_snapshot
 from .._state.object_registry import Findings, ObjectRegistry, TrackedObject
 from .._state.objects import kinds
 from .._state.objects.kinds import Kind
 from .._state.settings import settings_among
-from .._state.walk import variable_of
 from . import written_files
 from .frames import UNBOUND, Entry, Frame, KeptResult, Loop, Seen, value_at
 from .module_methods import ModuleMethods
 
 _DATA = (Kind.TENSOR, Kind.ARRAY, Kind.TABLE, Kind.SEQUENCE, Kind.MAPPING)
+_PLAIN_CONTAINERS = (list, dict, collections.defaultdict)
+_NUMBERS = {int, float, bool}
+_HAS_NO_CODE = {*kinds.SCALARS, *_PLAIN_CONTAINERS, torch.Tensor, types.ModuleType}
+_ALWAYS_WALKED = 3  # times that a statement is run
 
 
 class Journal:
@@ -41,6 +47,7 @@ class Journal:
         self.work = 0  # calls of a model, backward passes and steps
         self.steps = 0
         self.kept_results: list[KeptResult] = []
+        self._runs: collections.Counter[Site] = collections.Counter()  # since each last built something
         self.methods = ModuleMethods(self._count_work)
         self._registry, self._rng, self.iterators = registry, rng, iterators
 
@@ -49,7 +56,8 @@ class Journal:
         entry = Entry(serial or next(self.serials), site, passes, self.work, self.steps, is_early=self.work == 0)
         frame.entry = entry
         frame.entries.append(entry)
-        if site.has_call or site.is_loop:
+        self._runs[site] += 1
+        if (site.has_call or site.is_loop) and not (site.needs_no_random_state and self._runs[site] > _ALWAYS_WALKED):
             entry.random = self._rng.capture()
         if site.kind != "Delete":
             self.look(frame, entry, site.reads)
@@ -58,23 +66,27 @@ class Journal:
         return entry
 
     def look(self, frame: Frame, entry: Entry, names: Iterable[str]) -> None:
-        variables, cell = frame.visible(), frame.stack()[0]
-        exposed = {}
-        for name in self.names_behind(frame, names) - entry.seen.keys() - self._registry.excluded:
+        variables, cell, exposed = frame.visible(), frame.stack()[0], {}
+        for name in self._names_behind(frame, names, variables) - entry.seen.keys() - self._registry.excluded:
             value = variables[name]
-            kind = kinds.kind_of(value)
-            binder = (frame if frame.owns(name) else cell).binders.get(name)
+            binder = (frame if frame is cell or frame.owns(name) else cell).binders.get(name)
             binder = binder if binder and binder.bound.get(name) == id(value) else None
             if binder and binder.built:
                 entry.needs.append(binder)
-            if kind in (Kind.CODE, Kind.IGNORED, Kind.FILE) and self._registry.of(value):
-                continue
-            seen = entry.seen[name] = Seen(id(value), value_snapshot.remember(value))
             # What a library's function is given has been put back by its caller.
-            seen.is_fresh = self.work == (binder.work if binder else frame.work * frame.scope.is_library)
+            is_fresh = self.work == (binder.work if binder else frame.work * frame.scope.is_library)
+            if type(value) in _NUMBERS:
+                entry.seen[name] = Seen(id(value), ("is", value), is_fresh=is_fresh)
+                continue
+            kind, tracked = kinds.kind_of(value), self._registry.of(value)
+            if kind in (Kind.CODE, Kind.IGNORED, Kind.FILE) and tracked:
+                continue
+            is_unread = name == entry.site.only_appends_to and not entry.is_early and type(value) in _PLAIN_CONTAINERS
+            seen = entry.seen[name] = Seen(id(value), None if is_unread else value_snapshot.remember(value))
+            seen.is_fresh = is_fresh
             if seen.snapshot is None and entry.site.is_library and entry.site.is_loop:
                 seen.snapshot = value_snapshot.of_attributes(value, entry.site.attributes_read(name))
-            if tracked := self._registry.of(value):
+            if tracked:
                 seen.origin = tracked.origin
                 if binder and not binder.built and kind in _DATA:
                     seen.held = value  # the statement that made it will not be kept
@@ -84,8 +96,8 @@ class Journal:
                 seen.drawn = draws.count if (draws := self.iterators.find(value)) else 0
             if kind not in (Kind.SCALAR, Kind.VALUE) and (seen.held is not UNBOUND or not seen.is_fresh):
                 exposed[name] = value
-        if entry.site.is_library:
-            entry.exposed |= exposed  # nearly every line reads `self`, and a walk would take as long as an epoch
+        if entry.site.is_library or self._runs[entry.site] > _ALWAYS_WALKED:
+            entry.exposed |= exposed  # a walk would take as long as a short epoch, and longer as its history grows
         elif exposed and not entry.site.only_collects:
             entry.older |= self._registry.untracked(exposed)
 
@@ -132,6 +144,8 @@ class Journal:
             self.drop(frame, [header])
 
     def drop(self, frame: Frame, entries: list[Entry]) -> None:
+        if not entries:
+            return
         gone = set(entries)
         frame.entries = [entry for entry in frame.entries if entry not in gone]
         frame.binders = {name: entry for name, entry in frame.binders.items() if entry not in gone}
@@ -163,7 +177,10 @@ class Journal:
         counts |= {loop.pass_work for one in frame.stack() for loop in one.loops}
         return [result for result in self.kept_results if result.work in counts]
 
-    def _note_results(self, frame: Frame, entry: Entry, names: Iterable[str]) -> None:
+    def _note_results(self, frame: Frame, entry: Entry, names: Collection[str]) -> None:
+        if not (names or entry.is_early):
+            entry.rerun, entry.older = self.work == entry.work or entry.site.is_compound, set()
+            return
         variables = frame.visible()
         results = {name: value for name in names if (value := value_at(name, variables)) is not UNBOUND}
         entry.results = settings_among(results)
@@ -184,6 +201,8 @@ class Journal:
             found.objects,
             found.built or (is_alias and all(map(self._is_known, results.values()))),
         )
+        if found.built:
+            self._runs[entry.site] = 0
         entry.writes = written_files.started_natively(entry.site, variables, found.objects)
         entry.bound = {name: id(value) for name, value in results.items()}
         frame.binders |= dict.fromkeys(results, entry)
@@ -193,15 +212,13 @@ class Journal:
 
         The way back has them as the checkpoint does. Only of the user's own objects does it know the earlier state.
         """
-        calls = (node.func for node in walk_scope(entry.site.header) if isinstance(node, ast.Call))
-        owners = {dotted(callee.value) for callee in calls if isinstance(callee, ast.Attribute)} - {"self"}
-        old = [name for name in sorted(owners) if (seen := entry.seen.get(variable_of(name))) and not seen.is_fresh]
+        old = [name for name, root in entry.site.asks if (seen := entry.seen.get(root)) and not seen.is_fresh]
         variables = frame.visible() if old else {}
         found = (value_at(name, variables) for name in old)
         return [one for one in found if kinds.kind_of(one) is Kind.INSTANCE and not is_user_class(type(one))]
 
     def _older(self, entry: Entry, new: Mapping[str, object]) -> set[int]:
-        """For a library's statement they are looked for only now, and only if it gives some unknown object a name."""
+        """For a library's statement or a frequent one, they are looked for only if it names some unknown object."""
         unknown = {name: one for name, one in new.items() if self._may_be_older(one)} if entry.exposed else {}
         if not unknown:
             return entry.older
@@ -254,13 +271,16 @@ class Journal:
 
     def names_behind(self, frame: Frame, names: Iterable[str]) -> set[str]:
         """The variables among the names, and those that the functions among them read."""
+        return self._names_behind(frame, names, frame.visible())
+
+    def _names_behind(self, frame: Frame, names: Iterable[str], variables: Mapping[str, object]) -> set[str]:
         assert frame.python is not None
-        variables = frame.visible()
         in_notebook = frame.python.f_globals is self._registry.namespace
         found = {name for name in names if name in variables and (in_notebook or frame.owns(name))}
         pending = list(found) if in_notebook else []
         while pending:
-            value = variables[pending.pop()]
+            if type(value := variables[pending.pop()]) in _HAS_NO_CODE:
+                continue
             code = value if kinds.kind_of(value) is Kind.CODE else type(value) if is_user_class(type(value)) else None
             new = {name for name in self._registry.globals_of(code) - found if not frame.owns(name)} if code else set()
             found |= new
@@ -268,8 +288,9 @@ class Journal:
         return found
 
     def _prune(self, frame: Frame, first: int) -> None:
-        variables = frame.visible()
-        current = {e for name, e in frame.binders.items() if e.bound.get(name) == id(value_at(name, variables))}
+        built = [(name, one) for name, one in frame.binders.items() if one.built]
+        variables = frame.visible() if built else {}
+        current = {one for name, one in built if one.bound.get(name) == id(value_at(name, variables))}
         kept = {
             entry
             for entry in frame.entries[first:]

@@ -25,7 +25,7 @@ from .._source.reader import Reader, trains_when_drawn
 from .._source.sites import Scope, Site, dotted, last_name, walk_scope
 from .._state.objects import kinds
 from .._state.objects.looking import is_a
-from .frames import Frame, Loop, Role, value_at
+from .frames import UNBOUND, Frame, Loop, Role
 
 _MOST_CALLABLES = 1000
 _OBJECTS = (kinds.Kind.INSTANCE, kinds.Kind.PROTOCOL)
@@ -43,6 +43,7 @@ class Roles:
         self._callees: dict[Site, list[str]] = {}
         self._callables: dict[int, tuple[weakref.ref[object], Effects]] = {}  # by id: hashing may run the user's code
         self._training_span: dict[Site, tuple[int, int]] = {}
+        self._may_evaluate: dict[Site, bool] = {}
         self.on_forget: list[Callable[[], None]] = []
 
     def of_callable(self, callee: object) -> Effects:
@@ -67,11 +68,13 @@ class Roles:
     def classify(self, loop: Loop, frame: Frame, source: object, step: Loop | None) -> None:
         """Set the role of a loop outside a step, or inside one that may yet turn out to be an epoch."""
         effects = loop.effects = self._effects(loop.site, frame)
-        sources = list(sources_of(source))
+        sources = [] if type(source) is range else list(sources_of(source))
         loop.over_loader = any(kinds.is_loader(part) or loaders.is_loader_iterator(part) for part in sources)
         if effects.is_step and torch.is_grad_enabled():
             loop.role, self.is_guessing = Role.STEP, False
-            loop.may_evaluate = self._backward_is_conditional(loop.site, frame.scope)
+            if loop.site not in self._may_evaluate:
+                self._may_evaluate[loop.site] = self._backward_is_conditional(loop.site, frame.scope)
+            loop.may_evaluate = self._may_evaluate[loop.site]
         elif effects.trains and not effects.is_step:
             loop.role = Role.OUTER
         elif _is_over_model_parts(source) or (effects.update and effects.minor):
@@ -154,7 +157,7 @@ class Roles:
             calls = (node for node in walk_scope([site.comprehension or site.node]) if is_a(node, ast.Call))
             self._callees[site] = sorted({dotted(call.func).partition(".")[0] for call in calls} - site.all_binds)
         names = frame.visible()
-        key = site, *(_kind_of_callee(value_at(name, names), frame.scope) for name in self._callees[site])
+        key = site, *[_kind_of_callee(names.get(name, UNBOUND), frame.scope) for name in self._callees[site]]
         if key not in self._loops:
             self._loops[key] = self.reader.of_loop(site, names, frame.scope.module)
         return self._loops[key]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,12 +18,15 @@ from .._data.named_iterators import NamedIterators
 from .._data.rng import RandomState
 from .._source.sites import Scope, Site
 from .._state.object_registry import ObjectRegistry
+from .._state.objects import kinds
 from .frames import Finish, Frame, Loop, Role
 from .journal import Journal
 from .protocols import Listener, OpenLengths, ReplayHooks, Restored, StatementWatcher
 from .roles import Roles, reports_to_its_generator
 from .temporary_folders import TemporaryFolders
 from .unbinding import Unbinding
+
+_LENGTH_HOLDS = 0.05  # seconds
 
 
 class Update(NamedTuple):
@@ -70,6 +74,7 @@ class Trace:
         self.inner_passes = 0.0  # since an outer loop last opened; infinite once one was in the user's code
         self.fetching_since = self.waited = 0.0
         self.unrepeatable: list[str] = []
+        self._lengths: dict[Site, tuple[weakref.ref[object], int | None, float]] = {}  # and until when each holds
         self.leaf_sites: set[Site] = set()  # loops over batches, whose variables may be scratch
 
     @property
@@ -113,6 +118,14 @@ class Trace:
             if open_frame.entry is None and open_frame.site:
                 self.journal.begin(open_frame, open_frame.site)
 
+    def enter(self, frame: Frame) -> None:
+        """Begin to record a function's statements."""
+        assert frame.caller
+        self.open_entries(frame.caller)
+        if (entry := frame.caller.entry) and entry.random is None:
+            entry.random = self.rng.capture()  # its name had promised a call that needs none
+        self.journal.enter(frame, next(self.journal.serials))
+
     def start_loop(self, frame: Frame, loop: Loop, source: Any) -> None:
         """Set up a loop in which the run may stop."""
         site, entry = loop.site, frame.entry
@@ -125,8 +138,8 @@ class Trace:
             loop.header, frame.entry = entry, None
         self.has_unknown_lengths |= site.is_library and site.kind == "While"
         if site.kind != "While":
-            loop.total = length_of(source)
-            if loop.role is not Role.SIDE and self.roles.generator_trains(source):
+            loop.total = self._length_of(site, source)
+            if loop.role is not Role.SIDE and type(source) is not range and self.roles.generator_trains(source):
                 self.unrepeatable.append(f"the loop on line {site.line} draws from a generator that itself trains")
             loop.draws = TrackedIterator(iterator := iter(source), self.rng)
             if site.is_library and loop.role is Role.STEP and reports_to_its_generator(site, iterator):
@@ -172,6 +185,15 @@ class Trace:
     def set_pace(self, frame: Frame) -> None:
         in_quick_call = frame.caller is not None and not frame.serial
         frame.quick = not self.replay and (in_quick_call or any(loop.role is not Role.OUTER for loop in frame.loops))
+
+    def _length_of(self, site: Site, source: object) -> int | None:
+        """A loader's takes as long as a short epoch to work out, and only the bar needs it."""
+        if not kinds.is_loader(source):
+            return length_of(source)
+        known, now = self._lengths.get(site), time.monotonic()
+        if not (known and known[0]() is source and now < known[2]):
+            known = self._lengths[site] = weakref.ref(source), length_of(source), now + _LENGTH_HOLDS
+        return known[1]
 
     def _next_failed(self, draws: TrackedIterator, error: BaseException) -> None:
         """`x, y = next(batches)` at the top of a step is as good as the loop's own draw: the pass has done nothing."""

@@ -66,7 +66,7 @@ def is_a_writable_store(value: object) -> bool:
 def _is_a_native_handle(tracked: TrackedObject, value: object) -> bool:
     if tracked.kind is Kind.FILE:
         return type(value).__name__ == "File" and bool(value)  # HDF5; a database is never emptied by opening it
-    return tracked.is_watched and tracked.digest is None
+    return tracked.is_watched and tracked.kind is not Kind.SEQUENCE and tracked.digest is None
 
 
 @cached_weakly

@@ -115,7 +115,7 @@ class ResumeReport:
             is_same = (
                 fingerprint.digest(tracked.items or live if tracked else live, fingerprint.THOROUGH) == node["digest"]
             )
-        elif tracked and tracked.digest == node["sum"] and not tracked.has_changed:
+        elif tracked and tracked.is_input and tracked.digest == node["sum"] and not tracked.has_changed:
             is_same = True
         elif (is_same := checksum(list(live) if isinstance(live, list) else live) == node["sum"]) and tracked:
             tracked.is_input = True

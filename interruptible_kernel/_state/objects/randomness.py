@@ -16,6 +16,7 @@ import torch
 from ..._devices import backends
 
 States = dict[str, bytes]
+_TWISTER_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
 
 
 def global_generators() -> dict[str, Any]:
@@ -107,32 +108,46 @@ class Probe:
     def __init__(self, generator: Any) -> None:
         self.generator = generator
         self.read: Callable[[], Any] = lambda: state_of(generator)
-        self._raw: tuple[int, int] | None = None
-        if isinstance(generator, random.Random):
-            self.read = generator.getstate
+        self._is_raw = False
+        self._reading, self._state = None, b""
+        if isinstance(generator, random.Random) and type(generator).getstate is random.Random.getstate:
+            memory = _memory(id(generator) + object.__basicsize__, _TWISTER_BYTES)
+            self.read = lambda: (memory.raw, generator.gauss_next)  # type: ignore[attr-defined]
         elif type(bits := getattr(generator, "_bit_generator", None)).__name__ == "MT19937":
-            self._raw = bits.ctypes.state_address, 625 * 4  # type: ignore[union-attr]
-            self.read = lambda raw=self._raw: ctypes.string_at(*raw)  # type: ignore[misc]
+            memory, self._is_raw = _memory(bits.ctypes.state_address, 625 * 4), True  # type: ignore[union-attr]
+            self.read = lambda: memory.raw
 
     def may_miss_a_change(self, state: bytes) -> bool:
         """NumPy keeps a spare normal deviate outside the memory that is read, and using it up moves nothing."""
-        return self._raw is not None and b'"has_gauss": 1' in state
+        return self._is_raw and state.find(b'"has_gauss": 1', 0, 120) >= 0
+
+    def state(self) -> bytes:
+        """Python and NumPy are slow to give their states, and most lines use neither."""
+        if (reading := self.read()) != self._reading:
+            self._state = state_of(self.generator) if self._is_raw else self.as_state(reading)
+            self._reading = None if self.may_miss_a_change(self._state) else reading
+        return self._state
 
     def as_state(self, reading: Any) -> bytes:
-        if self._raw:
+        if self._is_raw:
             position = int.from_bytes(reading[-4:], sys.byteorder)
             state = {"bit_generator": "MT19937", "state": {"pos": position}, "has_gauss": 0, "gauss": 0.0}
             return _joined([state, 0], reading[:-4])
         if isinstance(reading, tuple):
-            return _joined([reading[0], reading[2]], array.array("I", reading[1]).tobytes())
+            memory, gauss = reading  # it has the position first, and `getstate` has that last
+            return _joined([random.Random.VERSION, gauss], memory[4 : 625 * 4] + memory[:4])
         return bytes(reading)
 
     def stride(self, before: Any, after: Any) -> int:
         """How far a Mersenne Twister moved within its block: a reshuffle stands out from an ordinary draw."""
+        where = slice(-4, None) if self._is_raw else slice(8, 12)
         if isinstance(before, tuple):
-            return int(after[1][-1] - before[1][-1]) % 624
-        where = slice(-4, None) if self._raw else slice(8, 12)
+            before, after, where = before[0], after[0], slice(4)
         return (int.from_bytes(after[where], "little") - int.from_bytes(before[where], "little")) % 624
+
+
+def _memory(address: int, size: int) -> Any:
+    return (ctypes.c_char * size).from_address(address)
 
 
 def _is_on_a_device(generator: object) -> bool:

@@ -29,6 +29,7 @@ from ..trace import Trace
 from .loops import LoopHooks
 
 _FUNCTION, _METHOD, _BUILTIN = types.FunctionType, types.MethodType, types.BuiltinFunctionType
+_BUILTIN_TYPES = frozenset(one for one in vars(builtins).values() if type(one) is type)
 _CONTAINERS = frozenset({list, tuple, str, dict, range})  # a look for a missing attribute is slow
 _COLLECTIVE = re.compile(r"(monitored_)?barrier|all_|broadcast|gather|scatter|reduce|i?send|i?recv|wait_for_everyone")
 _MODULE_API = frozenset(dir(torch.nn.Module)) - {"forward", "__call__"} | {"append", "extend", "insert", "items"}
@@ -42,10 +43,11 @@ class CallHooks:
         self._functions = InstrumentedFunctions(hooks, self._tell_of_unseen_loops)
         self._follower = Follower(trace, self._functions, self.pop)
         self._left_alone: set[object] = set()  # libraries' functions that steps call
+        self.only_computes: Callable[[object], bool] = lambda callee: False
         self._unreadable: set[str] = set()
 
     def release(self) -> None:
-        del self._functions, self._follower, self._host
+        del self._functions, self._follower, self._host, self.only_computes
         self._left_alone = set()
 
     def call(self, callee: Any) -> Any:
@@ -53,6 +55,8 @@ class CallHooks:
         cls = type(callee)
         function = callee.__func__ if cls is _METHOD else callee if cls is _FUNCTION else cls
         if function in self._left_alone and trace.frame.quick:
+            return callee
+        if cls is type and callee in _BUILTIN_TYPES:
             return callee
         if cls is _BUILTIN:
             return self._stand_in(callee) if _is_stood_in_for(callee) else callee
@@ -86,7 +90,7 @@ class CallHooks:
             return callee
         if trace.frame.quick and not self._is_worth_entering(callee):
             return callee
-        if self._is_recursion(callee):
+        if self._is_recursion(callee) or (not (trace.frame.quick or trace.replay) and self.only_computes(callee)):
             return callee
         if self._has_peers and trace.journal.work and _is_a_collective(callee):
             trace.journal.work += 1  # so that no rank runs the statement again, since another may not
@@ -124,11 +128,8 @@ class CallHooks:
         return backward(*arguments, **keywords)
 
     def counted(self, value: object) -> object:
-        return (
-            self._trace.iterators.counted(value)
-            if type(value) not in _CONTAINERS and hasattr(type(value), "__next__")
-            else value
-        )
+        is_an_iterator = type(value) not in _CONTAINERS and hasattr(type(value), "__next__")
+        return self._trace.iterators.counted(value) if is_an_iterator else value
 
     def enter(self, scope: Scope) -> bool:
         trace = self._trace
@@ -147,8 +148,7 @@ class CallHooks:
         elif trace.unwinding or (caller.quick and not self._may_stop_in(frame)):
             frame.quick = True
         else:
-            trace.open_entries(caller)
-            trace.journal.enter(frame, next(trace.journal.serials))
+            trace.enter(frame)
 
     def recorded(self) -> object:
         trace = self._trace

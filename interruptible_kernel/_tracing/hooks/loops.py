@@ -18,6 +18,7 @@ from ..trace import Trace
 
 # Looking a member up on an enum is slow, and `more` runs on every step.
 _INNER, _STEP, _OUTER, _SIDE = Role.INNER, Role.STEP, Role.OUTER, Role.SIDE
+_NO_LOADER = frozenset({range, list, tuple, type(None)})
 _now = time.perf_counter
 
 
@@ -144,7 +145,7 @@ class LoopHooks:
                 frame.loops and frame.loops[-1].role is _SIDE and trace.roles.holds_more(loop.site, frame)
             ):
                 return False
-        elif (frame.loops and frame.loops[-1].role is _INNER) or not trace.roles.needs_a_look(loop.site, frame, step):
+        elif self._is_part_of_the_step(frame, loop.site, source, step):
             return False
         trace.roles.classify(loop, frame, source, step)
         if step and not trace.roles.outranks(loop, step):
@@ -153,6 +154,13 @@ class LoopHooks:
         if loop.role in (_STEP, _OUTER):
             trace.promote_open_loops()
         return loop.role is not _INNER
+
+    def _is_part_of_the_step(self, frame: Frame, site: Site, source: object, step: Loop) -> bool:
+        """What can be told quickly, since it is asked on every step."""
+        roles = self._trace.roles
+        if (frame.loops and frame.loops[-1].role is _INNER) or not roles.needs_a_look(site, frame, step):
+            return True
+        return type(source) in _NO_LOADER and torch.is_grad_enabled() and not roles.may_train(site, frame)
 
     def _end_pass(self, frame: Frame, loop: Loop) -> None:
         trace = self._trace

@@ -34,6 +34,7 @@ class PlainHooks:
         self._trace, self._loops = trace, loops
         self._calls = PlainCalls(trace.roles.reader, calls.is_left_alone)
         self._hooked: set[Site] = set()
+        calls.only_computes = self._calls.is_a_plain_function
         trace.roles.on_forget.append(self._calls.forget)
 
     def release(self) -> None:

@@ -20,10 +20,10 @@ from typing import Any
 
 import torch
 
-from ..._owner import is_user_class
+from ..._owner import is_user_class, is_user_file
 from ..._source.functions import closure_of, find_source
 from ..._source.instrumented_functions import function_behind
-from ..._source.plain import Calls, calls_in_function
+from ..._source.plain import Calls, calls_in_function, has_a_loop
 from ..._source.reader import Reader
 from ..._state.objects.looking import own_attributes
 from ..frames import UNBOUND, Frame
@@ -60,6 +60,18 @@ class PlainCalls:
         """For the way back, which enters the user's functions to skip their output."""
         return self.need_no_hook(calls, frame) and self._only_compute(calls, _names_in(frame, calls), set())
 
+    def is_a_plain_function(self, callee: object) -> bool:
+        """One of the user's that only works out a value. With a loop, it may take long enough to need a safe point."""
+        if type(callee) is not types.FunctionType or not (source := find_source(callee.__code__)):
+            return False
+        return not has_a_loop(source.node) and self._is_left_alone(callee) and self._function_computes(callee, set())
+
+    def _function_computes(self, function: types.FunctionType, met: set[object]) -> bool:
+        source, names = find_source(function.__code__), collections.ChainMap(dict(closure_of(function)))
+        names.maps.append(function.__globals__)
+        calls = calls_in_function(source.node) if source else None
+        return function in met or self._only_compute(calls, names, met | {function})
+
     def _only_compute(self, calls: Calls | None, names: Mapping[str, object], met: set[object]) -> bool:
         if calls is None or calls.has_output:
             return False
@@ -67,13 +79,12 @@ class PlainCalls:
             function = function_behind(callee)
             if callee is UNBOUND:
                 is_fine = _is_a_method_of_data(name) and self._is_a_plain_method(name)
-            elif function and (source := find_source(function.__code__)):
-                own = collections.ChainMap(dict(closure_of(function)), function.__globals__)
-                is_fine = function in met or self._only_compute(
-                    calls_in_function(source.node, source.module), own, met | {function}
-                )
+            elif not self._is_left_alone(callee):
+                is_fine = False
+            elif function and is_user_file(function.__code__.co_filename):
+                is_fine = self._function_computes(function, met)
             else:
-                is_fine = self._is_left_alone(callee) and _package(function or callee).lstrip("_") in _ONLY_COMPUTE
+                is_fine = _package(function or callee).lstrip("_") in _ONLY_COMPUTE
             if not is_fine:
                 return False
         return True
