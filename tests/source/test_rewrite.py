@@ -1,6 +1,7 @@
 """Rewritten code means what the original means."""
 
 import ast
+import itertools
 import linecache
 import traceback
 
@@ -17,8 +18,9 @@ pytestmark = pytest.mark.core
 class Through:
     """Hooks that change nothing, and note the line of each statement."""
 
-    def __init__(self):
-        self.statements = self.calls = self.loops = self.comprehensions = self
+    def __init__(self, is_plain=False):
+        self.statements = self.calls = self.loops = self.comprehensions = self.plain = self
+        self.suits_loop = self.suits_comprehension = lambda site, calls: is_plain
         self.lines, self._open = [], {}
 
     def at(self, site):
@@ -31,6 +33,9 @@ class Through:
     def more(self, site):
         self._item = self._open[site] and next(self._open[site], self)
         return self._item is not self
+
+    def items(self, site):
+        return self._open[site] or itertools.repeat(None)
 
     def take(self):
         return self._item
@@ -54,8 +59,8 @@ class Through:
     call = backward = counted = result = tested = keep = collected = catches = _last
 
 
-def run_rewritten(text):
-    tree, hooks, variables = ast.parse(text), Through(), {}
+def run_rewritten(text, is_plain=False):
+    tree, hooks, variables = ast.parse(text), Through(is_plain), {}
     rewriter = Rewriter(Scope("<cell>", tree.body, tree), hooks)
     exec(rewriter.link(compile(rewriter.cell(), "<cell>", "exec")), variables)
     return variables, hooks.lines
@@ -69,12 +74,13 @@ def run_rewritten(text):
         "try:\n    1 / 0\nexcept KeyError:\n    got = 1\nexcept:\n    got = 2\nfinally:\n    ended = True",
         "pairs = {a: b for a in range(3) if a for b in 'xy'}\ntotal = sum(a for a in pairs)",
         "match [1, 2]:\n    case [a]: size = 1\n    case [a, b] if b: size = 2",
+        "n = 0\nwhile n < 9:\n    n += 1\n    if n % 2: continue\n    if n > 5: break\n    last = n",
         "seen = sorted(name for name in dir() if name[0] != '_')",
     ],
 )
 def test_the_same_variables_result_and_no_others(text):
     exec(text, plain := {})
-    assert run_rewritten(text)[0] == plain
+    assert run_rewritten(text)[0] == run_rewritten(text, is_plain=True)[0] == plain
 
 
 def test_each_statement_is_announced_with_its_own_line():
