@@ -41,6 +41,7 @@ class Rewinds:
 envs, out = [Env() for _ in range(10)], []
 """
 STEP = "opt.zero_grad(); F.cross_entropy(model(X[:8]), Y[:8]).backward(); opt.step()"
+EPOCHS = f"for epoch in range(2):\n    for i in range(2):\n        {STEP}\n"
 LOOPS = {
     "rows of a file": "for row in csv.reader(open('rows.csv')):\n    out.append(row[0].strip())",
     "a named reader": "reader = csv.reader(open('rows.csv'))\nnext(reader)\nfor row in reader:\n    out.append(row[0])",
@@ -88,10 +89,9 @@ def calls():
 )
 def test_it_has_no_hook_for_each_pass_and_the_same_result(name, place, calls, tmp_path):
     timed = f"calls.start()\n{LOOPS[name]}\ncalls.lap(); sys.setprofile(None)\n"
-    cell = {
-        "in a step": f"for step in range(2):\n{indented(timed + STEP)}",
-        "before the training": f"def main():\n    global out\n{indented(timed)}for step in range(2):\n        {STEP}\nmain()",
-    }[place]
+    cell = f"for step in range(2):\n{indented(timed + STEP)}"
+    if place == "before the training":
+        cell = f"def main():\n    global out\n{indented(timed)}for step in range(2):\n        {STEP}\nmain()"
     results = []
     for run in (Lab.run, Lab.train):
         lab = Lab(tmp_path, SETUP, "import sys")
@@ -136,7 +136,7 @@ BETWEEN_EPOCHS = {
 def test_a_stop_in_a_long_one_is_exact_and_waits_only_if_it_has_to(name, monkeypatch, tmp_path):
     monkeypatch.setattr(safe_points, "_SLOW_SIDE_LOOP", -1)
     loop = f"{BETWEEN_EPOCHS[name]}\n    tick()\n    out.append(n)"
-    case = Case(name, SETUP, f"for epoch in range(2):\n    for i in range(2):\n        {STEP}\n{indented(loop)}", "")
+    case = Case(name, SETUP, EPOCHS + indented(loop), "")
     result = "out, model, random.random()"
     expected, total = undisturbed(Case(name, case.setup, case.cell, result), tmp_path / "plain")
     (first := Lab(tmp_path / "run", SETUP)).train(case.cell, stop_at=1000)
