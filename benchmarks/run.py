@@ -13,6 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import python_code
+
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "tests"))
 
@@ -42,9 +44,9 @@ def show(title, times, ours="ours", unit=1e3, name="ms"):
     print(f"{title}: {times[ours] * unit:,.1f} {name}", *others, sep="\n    ", flush=True)
 
 
-def timed(kernel, header, cell):
+def timed(kernel, header, cell, then=""):
     """The seconds that the code under the header takes."""
-    kernel.must(f"{header}\nbegan = time.perf_counter()\n{cell}\ntook = time.perf_counter() - began")
+    kernel.must(f"{header}\nbegan = time.perf_counter()\n{cell}\ntook = time.perf_counter() - began\n{then}")
     return kernel.value("took")
 
 
@@ -59,6 +61,16 @@ def steps(kernel):
         if width == 48 and kernel.value("has_lightning()"):
             contenders["Lightning"] = lambda: kernel.value("lightning_step()")
         show(f"Step, {title}", in_turn(rounds, **contenders), unit=1e6, name="µs")
+
+
+def python(kernel):
+    kernel.must(python_code.SETUP)
+    for title, cell in python_code.CELLS.items():
+
+        def measure(header, cell=cell):
+            return timed(kernel, header, cell, then=python_code.TRAINING)
+
+        show(title, in_turn(5, ours=lambda: measure("%%train"), plain=lambda: measure("")))
 
 
 def checkpoints(kernel):
@@ -222,7 +234,10 @@ def growth(kernel):
         print("    peak memory:", " from ".join(f"{statistics.median(peak) / 1e6:,.1f} MB" for peak in peaks.values()))
 
 
-PARTS = {part.__name__: part for part in (steps, checkpoints, dataset, catching_up, starting, latency, loading, growth)}
+PARTS = {
+    part.__name__: part
+    for part in (steps, python, checkpoints, dataset, catching_up, starting, latency, loading, growth)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

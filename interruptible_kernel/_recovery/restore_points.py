@@ -12,6 +12,7 @@ Where steps or epochs are so short that images would slow them down, only the fi
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVarTuple
 
@@ -37,6 +38,7 @@ from .repeated_part import ALWAYS_SEARCHED, RepeatedPart, objects_among
 from .restore_point import RestorePoint
 
 _Arguments = TypeVarTuple("_Arguments")
+_BETWEEN_MARKINGS = 0.05  # seconds
 _ENTERABLE = (Role.OUTER, Role.STEP)
 
 
@@ -78,7 +80,7 @@ class RestorePoints:
         self._step_point: RestorePoint | None = None
         self._moves_on = False  # at the next statement
         self._top: Site | None = None  # the statement of the step's body that the point lies in
-        self._budgets = _Budgets()
+        self._budgets, self._next_marking = _Budgets(), 0.0
         self._parts: dict[Site, RepeatedPart] = {}  # the statements after an update
         self._steps: dict[Site, _Step] = {}  # by the first statement
         self._last_training: dict[Site, int] = {}  # of each training loop, the index of its last statement that trains
@@ -133,8 +135,10 @@ class RestorePoints:
         if loop.role is Role.STEP and site not in self._last_training:
             self._study(frame, loop)
         elif loop.role is Role.STEP:
-            for marked in (*self._steps, *self._parts):
-                marked.is_watched = True  # this epoch's steps may be slower
+            if (now := time.monotonic()) > self._next_marking:
+                self._next_marking = now + _BETWEEN_MARKINGS
+                for marked in (*self._steps, *self._parts):
+                    marked.is_watched = True  # this epoch's steps may be slower
         elif point and point.random and point.open_frame is frame:
             self._add(point, frame, _names_of(site) - liveness.scratch_names(frame.scope, site))
             self._budgets[site].note_done()

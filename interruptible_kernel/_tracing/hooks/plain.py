@@ -34,8 +34,9 @@ class PlainHooks:
         self._trace, self._loops = trace, loops
         self._calls = PlainCalls(trace.roles.reader, calls.is_left_alone)
         self._hooked: set[Site] = set()
+        self._plain_during: dict[Site, int] = {}  # the number of a training loop
         calls.only_computes = self._calls.is_a_plain_function
-        trace.roles.on_forget.append(self._calls.forget)
+        trace.roles.on_forget += [self._calls.forget, self._plain_during.clear]
 
     def release(self) -> None:
         del self._calls
@@ -63,11 +64,15 @@ class PlainHooks:
     def _suits(self, site: Site, calls: Calls) -> bool:
         trace = self._trace
         frame = trace.frame
+        if trace.step and self._plain_during.get(site) == trace.step.ordinal:
+            return True
         if site in self._hooked or trace.unwinding:
             return False
         if trace.replay:
             return trace.replay.runs_unwatched(frame, site) and self._calls.only_compute(calls, frame)
         if self._calls.need_no_hook(calls, frame) and not trace.roles.may_train(site, frame):
+            if trace.is_in_a_step and trace.step:  # where no call is followed, so asking once is enough
+                self._plain_during[site] = trace.step.ordinal
             return True
         self._hooked.add(site)
         return False
