@@ -49,7 +49,8 @@ class Capture:
         self._trace, self._registry, self._baseline, self._run = trace, trace.registry, baseline, run
         self._position = PositionRecorder(trace, earlier or Earlier())
         self._encoder = self._position.encoder
-        self._encoder.defers = defers
+        self._encoder.defers, self._encoder.packer.blocks = defers, trace.registry.number_blocks
+        trace.registry.number_blocks.begin()
         self._unmatched = set(trace.registry.excluded) - baseline.names
         self._saved: dict[str, object] = {}
         self._roots: dict[str, object] = {}  # of all frames, also where two have the same name
@@ -93,6 +94,7 @@ class Capture:
 
     def _snapshot(self, record: Record, *, is_end: bool = False) -> Snapshot:
         encoder, gaps = self._encoder, list[str]()
+        self._registry.number_blocks.end()
         record.lacks_the_model = hidden_weights.why_missing(self._trace, encoder, self._roots, is_end=is_end)
         objects = state_dicts.state_dicts(self._saved, encoder.weights, encoder.skipped, gaps)
         limit = max(_NAMED_FROM, encoder.weight_bytes // 4)

@@ -15,7 +15,7 @@ from .._checkpoint.schema import SetUpRecord
 from .._checkpoint.setup_draws import DrawTable, SavedPiece, SetUpDraws
 from .._errors import CheckpointError
 from .._state import fingerprint
-from .._state.checksum import checksum
+from .._state.checksum import has_checksum
 from .._state.codecs.table import new_restorer
 from .._state.graph.graph import Graph, as_bytes
 from .._state.graph.report import ResumeReport
@@ -108,7 +108,7 @@ class DrawRestorer:
 
 
 def _holds(leaf: Leaf, piece: SavedPiece) -> bool:
-    return fingerprint.digest(leaf.value) == piece.sample if piece.sum is None else checksum(leaf.value) == piece.sum
+    return fingerprint.digest(leaf.value) == piece.sample if piece.sum is None else has_checksum(leaf.value, piece.sum)
 
 
 def _names(some: Iterable[Leaf]) -> str:

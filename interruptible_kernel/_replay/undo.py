@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .._state import fingerprint
-from .._state.checksum import checksum, is_on_disk
+from .._state.checksum import checksum, is_by_columns, is_on_disk
 from .._state.object_registry import TrackedObject, native_checksum
 from .._state.objects import kinds, members, native, randomness, set_order, sharded
 from .._state.objects.kinds import Kind
@@ -78,6 +78,7 @@ def _native_differs(value: object, before: int | None) -> bool:
 
 
 def _has_changed(tracked: TrackedObject, before: int | None) -> bool:
+    tracked.by_columns = is_by_columns(before)
     tracked.stamp(tracked.get())
     return tracked.digest != before
 

@@ -180,6 +180,7 @@ class Checkpointer:
 
     def release(self) -> None:
         self.steering.release()
+        self._trace.registry.number_blocks.clear()
         self._loop_end.discard()
 
     def _save_the_best_of_a_fit(self) -> bool:

@@ -1,15 +1,20 @@
 """A checksum of all that an object holds, which is the same in every process. It proves that data has not changed.
 
 Memory is read at the speed of a CRC, without the GIL. Python's own containers go through the C pickler, with its memo
-off, so that the result does not depend on which equal strings happen to be one object.
+off, so that the result does not depend on which equal strings happen to be one object. Many alike items, such
+as a replay buffer's, are read by columns. Checkpoints hold these sums, so the way of working them out must not change.
 """
 
 from __future__ import annotations
 
+import collections
 import ctypes
+import functools
+import itertools
 import mmap
 import pickle
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -19,14 +24,18 @@ from zlib_ng import zlib_ng
 
 from .. import _log
 from .._devices import sums
-from . import fingerprint, iterator_insides
+from .._devices.transfers import stack_on_the_cpu
+from . import batches, fingerprint, iterator_insides
 from .objects import kinds, members, native, randomness, sharded, values
-from .objects.kinds import Kind
+from .objects.kinds import SCALARS, Kind
 from .objects.looking import is_a
 
 LARGEST_MAP = 2**28  # bytes; a larger memory map is treated as a file, and is neither read whole nor stored
 _BLOCK = 2**26
 _ITEMS_AT_ONCE = 4096
+_LARGEST_IN_A_COLUMN = 2**12  # bytes
+_MOST_PARTS = 2**20  # that are taken out of their containers at once
+_BY_COLUMNS = 2**32  # is added to such a sum, to tell it from an older checkpoint's, which was taken item by item
 
 
 @dataclass
@@ -37,18 +46,32 @@ class DeviceUse:
     sums_there: bool = False  # far quicker, and comparable only with another such checksum
     has_met_one: bool = False
 
+    def meet_one(self) -> None:
+        self.has_met_one = True
+        if not self.is_allowed:
+            raise TypeError("it is on a device that this thread must not touch")
 
-def checksum(value: object, devices: DeviceUse | None = None) -> int | None:
+
+def checksum(value: object, devices: DeviceUse | None = None, *, by_columns: bool = True) -> int | None:
     """None if some part of it cannot be read."""
     devices = devices or DeviceUse()
     try:
         try:
-            return _Summer(devices).sum(value)
+            return _Summer(devices, by_columns).sum(value)
         except _HasSets:
-            return _SetSummer(devices).sum(value)
+            return _SetSummer(devices, by_columns).sum(value)
     except Exception:  # an unknown is an answer: the caller then saves the object, or names it
         _log.ignored("taking a checksum")
         return None
+
+
+def is_by_columns(total: int | None) -> bool:
+    return total is not None and total >= _BY_COLUMNS
+
+
+def has_checksum(value: object, saved: int | None) -> bool:
+    """For a sum from a checkpoint."""
+    return checksum(value, by_columns=is_by_columns(saved)) == saved
 
 
 def mapping_of(array: object) -> mmap.mmap | None:
@@ -78,19 +101,72 @@ class _Sink:
 class _Summer(pickle.Pickler):
     """Pickles a summary of each object into a sink."""
 
-    def __init__(self, devices: DeviceUse) -> None:
+    def __init__(self, devices: DeviceUse, by_columns: bool) -> None:
         self._sink, self._devices = _Sink(), devices
+        self._by_columns, self._has_read_columns = by_columns, False
         super().__init__(self._sink, protocol=3)  # the last in which a set is written by naming its class
         self.fast = True
         self._met: dict[int, tuple[int, object]] = {}
 
-    def sum(self, value: object) -> int:
-        if type(value) is list and len(value) > _ITEMS_AT_ONCE:  # the pickler holds a whole dump in memory
+    def sum(self, value: Any) -> int:
+        if type(value) in (list, tuple, dict) and self._has_columns(value):
+            self.dump((type(value).__name__, self._sum_of_columns(value)))
+        elif type(value) is list and len(value) > _ITEMS_AT_ONCE:  # the pickler holds a whole dump in memory
             for start in range(0, len(value), _ITEMS_AT_ONCE):
                 self.dump(value[start : start + _ITEMS_AT_ONCE])
         else:
             self.dump(value)
-        return self._sink.total
+        return self._sink.total + _BY_COLUMNS * self._has_read_columns
+
+    def _has_columns(self, items: Any) -> bool:
+        """Not a set, which has no order. The pickler is quick enough for a list of scalars."""
+        if not self._by_columns or len(items) < batches.MANY or is_a(items, set | frozenset):
+            return False
+        return not (type(items) is list and batches.are_scalars(items))
+
+    def _sum_of_columns(self, items: Any) -> int:
+        summer = type(self)(self._devices, by_columns=True)
+        summer._met, self._has_read_columns = self._met, True
+        base: Any = collections.OrderedDict if is_a(items, collections.OrderedDict) else dict
+        for rest in map(iter, [base.keys(items), base.values(items)] if is_a(items, dict) else [items]):
+            while block := list(itertools.islice(rest, _ITEMS_AT_ONCE)):
+                summer.dump(summer._column(block, 0))
+        return summer._sink.total
+
+    def _column(self, items: Sequence[Any], depth: int) -> object:
+        """Something that is quicker to pickle, and that differs whenever the items do."""
+        classes = set(map(type, items))
+        if classes <= SCALARS or len(items) < 8 or depth > 3:
+            return items
+        if len(classes) > 1:
+            choice, parts = batches.split(items, type)
+            return choice, [self._column(part, depth) for part in parts]
+        first = items[0]
+        if batches.are_numpy_numbers(first):
+            return first.dtype.str, zlib_ng.crc32(batches.stacked_bytes(items))
+        if kinds.kind_of(first) is Kind.INSTANCE and (depth > 1 or len(set(map(id, items))) < len(items)):
+            return items  # the pickler reads an object once, however often it occurs
+        if is_a(first, list | tuple | dict) and sum(map(len, items)) > _MOST_PARTS:
+            return items
+        batch, *others = batches.alike(items, _LARGEST_IN_A_COLUMN)
+        if others or not batch.of:
+            return items
+        if batch.of == "arrays":
+            return first.dtype.str, first.shape, zlib_ng.crc32(batches.stacked_bytes(items))
+        if batch.of == "tensors":
+            return self._stacked(items)
+        fields = [self._column(field, depth + 1) for field in batch.fields()]
+        return type(first).__name__, len(items), batch.keys, batch.lengths, fields
+
+    def _stacked(self, tensors: Sequence[torch.Tensor]) -> object:
+        parts = batches.by(tensors, *batches.attributes("device"))
+        if len(parts) > 1 or not tensors[0].is_cpu:
+            self._devices.meet_one()
+            if self._devices.sums_there:
+                return tensors
+        with torch.no_grad():
+            stacked = stack_on_the_cpu([one.cpu() for one in tensors] if len(parts) > 1 else tensors)
+        return _of_tensor(stacked, self._devices)
 
     def reducer_override(self, value: object) -> Any:
         if value is tuple:
@@ -126,6 +202,8 @@ class _Summer(pickle.Pickler):
                 if not iterator_insides.is_pure(value) or (position := iterator_insides.position(value)) is None:
                     raise TypeError("its state cannot be read")
                 return position
+            case Kind.SEQUENCE | Kind.MAPPING if self._has_columns(value):
+                return self._sum_of_columns(value), members.extras(value, kind)
             case Kind.SEQUENCE:
                 return set(value) if is_a(value, set | frozenset) else list(value), members.extras(value, kind)
         hidden = native.contents(value) if kinds.has_native_state(value) else None
@@ -136,7 +214,9 @@ class _SetSummer(_Summer):
     """Slower, since it looks at every object. The order of a set differs between processes."""
 
     def persistent_id(self, value: Any) -> int | None:
-        return sum(_SetSummer(self._devices).sum(item) for item in value) if type(value) in (set, frozenset) else None
+        if type(value) not in (set, frozenset):
+            return None
+        return sum(_SetSummer(self._devices, by_columns=False).sum(item) for item in value)
 
     def _meet_a_set(self) -> None:
         pass
@@ -146,9 +226,7 @@ def _of_tensor(tensor: torch.Tensor, devices: DeviceUse) -> object:
     if tensor.is_meta or kinds.is_lazy(tensor):
         return None
     if not tensor.is_cpu:
-        devices.has_met_one = True
-        if not devices.is_allowed:
-            raise TypeError("it is on a device that this thread must not touch")
+        devices.meet_one()
     if tensor.is_nested:
         return [_of_tensor(part, devices) for part in tensor.unbind()]
     header, tensor = f"{tensor.dtype}{tuple(tensor.shape)}", sharded.local(tensor)
@@ -169,6 +247,9 @@ def _of_tensor(tensor: torch.Tensor, devices: DeviceUse) -> object:
 
 
 def _of_array(array: Any) -> object:
+    is_small = array.dtype.kind in "biufc" and array.nbytes <= _LARGEST_IN_A_COLUMN
+    if is_small and type(array).__module__ == "numpy" and not is_on_disk(array):
+        return f"{_name_of(array.dtype)}{array.shape}", zlib_ng.crc32(array.tobytes())
     numpy, header = sys.modules["numpy"], f"{array.dtype}{array.shape}"
     if is_on_disk(array):
         return header, fingerprint.digest(array.view(numpy.memmap))
@@ -179,6 +260,11 @@ def _of_array(array: Any) -> object:
     for start in range(0, len(array) * bool(array.size), rows):
         total = _crc(numpy.ascontiguousarray(array[start : start + rows]).reshape(-1).view("uint8"), total)
     return header, total
+
+
+@functools.lru_cache(maxsize=256)
+def _name_of(dtype: object) -> str:
+    return str(dtype)
 
 
 def _crc(data: Any, start: int) -> int:

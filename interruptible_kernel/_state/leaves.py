@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from . import fingerprint
-from .graph import packing
+from .batches import MANY
 from .objects import kinds, members, set_order
 from .objects.kinds import SCALARS, Kind
 from .objects.looking import is_a
@@ -152,16 +152,16 @@ def _is_one_piece(value: object, kind: Kind, closed: Collection[int]) -> bool:
     if is_bulk(value, kind):
         return True
     items = list(members.parts(value, kind).values())
-    if kind is Kind.MAPPING and len(items) < packing.FROM and len({type(item) for item in items}) > 1:
+    if kind is Kind.MAPPING and len(items) < MANY and len({type(item) for item in items}) > 1:
         return False
     is_picked = any(id(item) in closed for item in items if kinds.kind_of(item) is Kind.INSTANCE)
-    return all(_is_plain(item, 0, is_picked and len(items) > 8) for item in items[: packing.FROM])
+    return all(_is_plain(item, 0, is_picked and len(items) > 8) for item in items[:MANY])
 
 
 def _is_plain(value: object, depth: int, takes_objects: bool) -> bool:
     kind = kinds.kind_of(value)
     if kind in _CONTAINERS and depth < 4:
-        return all(_is_plain(part, depth + 1, takes_objects) for part in list(members.parts(value, kind).values())[:16])
+        return all(_is_plain(part, depth + 1, takes_objects) for part in members.first_parts(value, kind, 16)[0])
     return (kind in _DATA and not _is_weights(value)) or (takes_objects and kind is Kind.INSTANCE)
 
 
@@ -169,5 +169,5 @@ def _size(value: object, depth: int) -> int:
     kind = kinds.kind_of(value)
     if kind not in (*_CONTAINERS, Kind.INSTANCE) or depth > 4:
         return fingerprint.byte_count(value)
-    parts = list(members.parts(value, kind).values())
-    return 64 + sum(_size(part, depth + 1) for part in parts[:8]) * len(parts) // max(1, len(parts[:8]))
+    parts, count = members.first_parts(value, kind, 8)
+    return 64 + sum(_size(part, depth + 1) for part in parts) * count // max(1, len(parts))

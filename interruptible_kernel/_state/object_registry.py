@@ -10,6 +10,7 @@ saved in its place. An edit that changes an object's path changes its origin, an
 
 from __future__ import annotations
 
+import collections
 import itertools
 import operator
 import sys
@@ -24,7 +25,9 @@ import torch
 from .. import _log
 from .._devices import backends
 from . import fingerprint
-from .checksum import DeviceUse, checksum, is_on_disk
+from .batches import MANY
+from .checksum import DeviceUse, checksum, is_by_columns, is_on_disk
+from .number_blocks import NumberBlocks
 from .objects import hooks, kinds, members, native, sharded, user_code, views
 from .objects.kinds import SCALARS, Kind
 from .objects.looking import is_a
@@ -71,7 +74,9 @@ class TrackedObject:
     digest: int | None = None  # None if it cannot be read
     is_on_a_device: bool = False  # in part at least, as far as it has been read
     device_digest: int | None = None  # of the same contents, worked out there
+    by_columns: bool = True  # how those two are taken
     version: int = 0
+    ends: int | None = None  # a sum of a long deque's first and last items
     cost: int = 0  # of reading it again, in bytes of memory that take as long
     has_changed: bool = False  # once it is known to have, it is not read again
     items: list[Any] | None = None  # a long list's items in their first order
@@ -83,8 +88,16 @@ class TrackedObject:
         devices = DeviceUse()
         self.digest, self.version = self._checksum(value, devices), _version(value)
         self._note_devices(value, devices)
+        self.ends = None if self.is_on_a_device else _sum_of_the_ends(value)
         is_container = self.kind in (Kind.SEQUENCE, Kind.MAPPING)
         self.cost = _COST_OF_AN_ITEM * len(value) if is_container else fingerprint.byte_count(value)
+
+    def sum_as(self, saved: int | None) -> None:
+        """From now on take its sums as an older checkpoint did, item by item."""
+        if is_by_columns(self.digest) and not is_by_columns(saved):
+            self.by_columns, devices = False, DeviceUse()
+            self.digest = self._checksum(value := self.get(), devices)
+            self._note_devices(value, devices)
 
     def renew_stamp(self) -> None:
         """For a copy in another process, whose version counts from the start again."""
@@ -102,7 +115,7 @@ class TrackedObject:
         value = self.get()
         if value is None or not self.is_watched:
             return value is None
-        if not self.may_be_unchanged():
+        if not self.may_be_unchanged() or (self.ends is not None and self.ends != _sum_of_the_ends(value)):
             self.has_changed = True
             return False
         has_sums = reads_devices and self.device_digest is not None
@@ -123,6 +136,10 @@ class TrackedObject:
         value = self.get()
         if self.items is None or (len(value) == len(self.items) and all(map(operator.is_, value, self.items))):
             return []
+        # One new item settles it, and a list that grows or is written round has one where it first differs.
+        moved = itertools.compress(value, map(operator.is_not, value, itertools.chain(self.items, [self])))
+        if not any(map(operator.is_, self.items, itertools.repeat(next(moved, self.items[0] if self.items else None)))):
+            return None
         places = {id(item): place for place, item in enumerate(self.items)}
         order = [places.get(id(item), -1) for item in value]
         return None if -1 in order else order or None
@@ -137,7 +154,7 @@ class TrackedObject:
             return native_checksum(value, devices)
         if self.items is not None and members.extras(value, self.kind):
             return None  # the items' sum would not cover its attributes
-        return checksum(value if self.items is None else self.items, devices)
+        return checksum(value if self.items is None else self.items, devices, by_columns=self.by_columns)
 
 
 def native_checksum(value: object, devices: DeviceUse | None = None) -> int | None:
@@ -148,7 +165,15 @@ def native_checksum(value: object, devices: DeviceUse | None = None) -> int | No
         return None
 
 
+def _sum_of_the_ends(value: Any) -> int | None:
+    """It shows at once that a replay buffer has moved on."""
+    is_long = type(value) is collections.deque and len(value) >= MANY
+    return checksum([value[0], value[-1]], DeviceUse(is_allowed=False)) if is_long else None
+
+
 def _version(value: object) -> int:
+    if type(value) in (dict, collections.deque):  # not a list, which may have been cut down: see `order`
+        return len(value)  # type: ignore[arg-type]
     return value._version if is_a(value, torch.Tensor) and not value.is_inference() else 0
 
 
@@ -177,6 +202,7 @@ class ObjectRegistry:
         self.inherited: dict[int, TrackedObject] = {}  # from an earlier run of this kernel that is being resumed
         self.cell: types.CodeType | None = None  # which holds the code of the cell's own functions
         self.shard_names: dict[tuple[object, ...], str] = {}  # in the checkpoint last captured or restored
+        self.number_blocks = NumberBlocks()
         self._by_id: weakref.WeakValueDictionary[int, TrackedObject] = weakref.WeakValueDictionary()
         self._by_origin: weakref.WeakValueDictionary[str, TrackedObject] = weakref.WeakValueDictionary()
         self._generators: weakref.WeakValueDictionary[str, TrackedObject] = weakref.WeakValueDictionary()

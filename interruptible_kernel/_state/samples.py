@@ -50,9 +50,9 @@ def _sample_size(item: object, depth: int) -> int | None:
         or kinds.is_optimizer_or_scheduler(item)
     ):
         return None
-    children = list(members.parts(item, kind).values())
-    sizes = [_sample_size(child, depth + 1) for child in children[:8]]
-    return None if None in sizes else 32 + sum(filter(None, sizes)) * len(children) // max(1, len(sizes))
+    children, count = members.first_parts(item, kind, 8)
+    sizes = [_sample_size(child, depth + 1) for child in children]
+    return None if None in sizes else 32 + sum(filter(None, sizes)) * count // max(1, len(sizes))
 
 
 def is_long_text(value: object) -> bool:
@@ -62,7 +62,8 @@ def is_long_text(value: object) -> bool:
 def is_index(value: Any) -> bool:
     """Row numbers or a mask: a split, which is stored whatever its size, since chance may have drawn it."""
     if is_a(value, list | tuple):
-        return all(is_a(item, int) for item in value) and len(set(value)) == len(value)
+        are_integers = all(map(issubclass, map(type, value), itertools.repeat(int)))
+        return are_integers and len(set(value[:1000])) == len(value[:1000]) and len(set(value)) == len(value)
     if kinds.kind_of(value) not in (Kind.TENSOR, Kind.ARRAY):
         return False
     name = str(value.dtype)

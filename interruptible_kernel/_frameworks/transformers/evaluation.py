@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ..._patches import replace_attribute
-from ..._state.checksum import checksum
+from ..._state.checksum import checksum, has_checksum
 from ..._state.objects import kinds, views
 from ..._state.objects.looking import own_attributes
 from ..fit import Fit
@@ -107,7 +107,7 @@ class Evaluation:
 
     def _arrive(self) -> None:
         note = self._run.note
-        if (note["evaluated"], note["losses"]) != (self._validation.loop.passes, checksum(self._losses)):
+        if note["evaluated"] != self._validation.loop.passes or not has_checksum(self._losses, note["losses"]):
             self._run.misses(_OTHER_RESULTS)
         self._silence.close()
         self._validation.arrive()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import operator
 from collections.abc import Collection
 from typing import Any
@@ -10,13 +11,12 @@ from typing import Any
 import torch
 
 from ..._devices.transfers import stack_on_the_cpu
-from ..graph import packing
 from ..graph.encoder import Encoder
 from ..graph.nodes import Node
-from ..graph.packing import tuple_class
 from ..graph.restorer import MISSING, Restorer
+from ..graph.unpacking import tuple_class
 from ..object_registry import TrackedObject
-from ..objects import autograd, kinds, members, set_order, values
+from ..objects import autograd, kinds, members, set_order, values, views
 from ..objects.kinds import SCALARS, Kind
 from ..objects.looking import has, is_a
 from ..rebuilding import can_be_rebuilt
@@ -40,11 +40,11 @@ def save_sequence(encoder: Encoder, node: Node, items: Any, tracked: TrackedObje
     if layout := set_order.layout_of(items):
         node["set_table"] = [*encoder.store_bytes(layout.slots), layout.hashes, layout.next_pop]
     save_extras(encoder, node, items)
-    if packed := _packed(items) if len(items) >= _PACK_FROM else None:
+    if packed := _packed(encoder, items) if len(items) >= _PACK_FROM else None:
         node["packed"], tensor = packed
         device = next(iter(items)).device if node["packed"] == "tensors" else "cpu"
         node.update({"tensor": encoder.store(tensor), "device": str(device)})
-    elif packing.can_pack(items):
+    elif encoder.packer.can_pack(items, lambda: _may_copy_objects(encoder, items, tracked)):
         node["column"] = encoder.packer.column(list(items))
     else:
         encoder.count_bytes(16 * len(items))
@@ -57,7 +57,11 @@ def save_mapping(encoder: Encoder, node: Node, mapping: Any, tracked: TrackedObj
         node["factory"] = encoder.child("default_factory", mapping.default_factory)
     save_extras(encoder, node, mapping)
     pairs = members.parts(mapping, Kind.MAPPING)
-    if not (tracked and tracked.settings) and packing.can_pack(pairs) and packing.can_pack(pairs.values()):
+    if (
+        not (tracked and tracked.settings)
+        and encoder.packer.can_pack(pairs)
+        and encoder.packer.can_pack(pairs.values(), lambda: _may_copy_objects(encoder, pairs.values(), tracked))
+    ):
         node["columns"] = [encoder.packer.column(list(column)) for column in (pairs, pairs.values())]
         return
     encoder.count_bytes(16 * len(mapping))
@@ -66,6 +70,10 @@ def save_mapping(encoder: Encoder, node: Node, mapping: Any, tracked: TrackedObj
     ]
     if tracked:
         note_changes(encoder, node, pairs, tracked)
+
+
+def _may_copy_objects(encoder: Encoder, items: Collection[object], tracked: TrackedObject | None) -> bool:
+    return not is_a(items, set | frozenset) and not encoder.is_shared_with_an_input(items, tracked)
 
 
 def restore_sequence(restorer: Restorer, index: int, node: Node, live: Any, path: str) -> object:
@@ -146,7 +154,8 @@ def restore_mapping(restorer: Restorer, index: int, node: Node, live: Any, path:
         restorer.writes.append(lambda: setattr(live, "default_factory", None if factory is MISSING else factory))
     kept = kept_settings(restorer, index, live, {k: v for k, v in node.get("pairs", ()) if type(k) is str}, path)
     restore_extras(restorer, node, live, path, kept)
-    pairs = list(zip(*(restorer.unpack_column(column, path) for column in node.get("columns", ())), strict=True))
+    columns = [restorer.unpack_column(column, path) for column in node.get("columns", ())]
+    pairs = []
     for saved_key, saved in node.get("pairs", ()):
         key = restorer.resolve(saved_key, MISSING, path)
         is_plain_key = kinds.kind_of(key) in (Kind.SCALAR, Kind.VALUE, Kind.TENSOR)
@@ -157,15 +166,18 @@ def restore_mapping(restorer: Restorer, index: int, node: Node, live: Any, path:
         )
 
     if restorer.in_optimizer and path.endswith(".milestones") and (tracked := restorer.original(node, live)):
-        saved_steps = [key for key, _ in pairs]  # its keys are numbers, so it has no settings
+        # Its keys are numbers, so it has no settings.
+        saved_steps = columns[0] if columns else [key for key, _ in pairs]
         if tracked.editable and {*saved_steps} != {*live}:
             restorer.report.override_value(path, list(live), saved_steps)
 
     def write() -> None:
-        (collections.OrderedDict if is_a(live, collections.OrderedDict) else dict).clear(live)
-        for key, item in [*pairs, *kept.items()]:
+        base: Any = collections.OrderedDict if is_a(live, collections.OrderedDict) else dict
+        base.clear(live)
+        assign = views.assign if views.view_of(type(live)) else base.__setitem__
+        for key, item in itertools.chain(zip(*columns, strict=True), pairs, kept.items()):
             if key is not MISSING and item is not MISSING:
-                members.set_part(live, key, item)
+                assign(live, key, item)
 
     restorer.writes.append(write)
     return live
@@ -186,12 +198,12 @@ class _Key:
         return repr(self._key) if type(self._key) in SCALARS else "…"
 
 
-def _packed(items: Collection[Any]) -> tuple[str, torch.Tensor] | None:
+def _packed(encoder: Encoder, items: Collection[Any]) -> tuple[str, torch.Tensor] | None:
     """A long history as one tensor."""
-    classes = set(map(type, items))
-    if (numbers := packing.as_numbers(items, classes)) is not None:
+    if (numbers := encoder.packer.blocks.tensor(items)) is not None:
         return "numbers", numbers
-    if classes == {torch.Tensor}:
+    first = next(iter(items))
+    if type(first) is torch.Tensor and not first.dim() and set(map(type, items)) == {torch.Tensor}:
         alike = {(t.dim(), t.dtype, t.device, t.requires_grad and t.is_leaf, bool(vars(t))) for t in items}
         is_plain = len(alike) == 1 and (only := alike.pop())[0] == 0 and not any(only[3:])
         if is_plain and not any(autograd.usable_leaves(tensor) for tensor in items if tensor.requires_grad):

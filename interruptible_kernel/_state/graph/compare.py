@@ -11,6 +11,7 @@ from ..settings import same
 from .decoder import Decoder
 from .graph import Graph
 from .nodes import Node, Saved
+from .packed_match import PackedMatch
 
 _NAMED_PARTS: tuple[Literal["fields", "extras"], ...] = ("fields", "extras")
 _OWN_STATES: tuple[Literal["state", "extra", "native"], ...] = ("state", "extra", "native")
@@ -26,6 +27,7 @@ class Comparison:
         self._graphs, self._decoders = (first, second), (Decoder(first), Decoder(second))
         self._kept, self._edited = kept, {index for index, _ in kept}
         self._met: set[int] = set()
+        self._packed = PackedMatch(first, second)
         self._in_state_dict = 0
 
     def differences(self, first: Saved, second: Saved, path: str) -> Iterator[str]:
@@ -46,6 +48,8 @@ class Comparison:
             yield from [path] * _is_other_input(old, new)
         elif old["kind"] == new["kind"] and _is_listed(old) and _is_listed(new):
             yield from self._of_items(index, old, new, path)
+        elif _is_packed(old) and (loose := self._packed.loose_pairs(old, new)) is not None:
+            yield from [path] * any(any(self.differences([one], [other], "[…]")) for one, other in loose.items())
         elif old["kind"] in _DATA or new["kind"] == "member":
             yield from [path] * (
                 checksum(self._decoders[0].decode(first)) != checksum(self._decoders[1].decode(second))
@@ -95,6 +99,10 @@ class Comparison:
                 self._in_state_dict += 1
                 yield from list(self.differences(old[key], new[key], path))
                 self._in_state_dict -= 1
+
+
+def _is_packed(node: Node) -> bool:
+    return any(key in node for key in ("packed", "column", "columns", "number"))
 
 
 def _is_listed(node: Node) -> bool:

@@ -6,12 +6,14 @@ import collections
 import weakref
 from typing import Any
 
+import torch
+
 from ..objects import values
 from ..objects.kinds import Kind
 from ..walk import MAX_DEPTH
-from . import packing
 from .graph import Graph, as_table
 from .nodes import Node, Saved
+from .unpacking import Unpacker
 
 
 class Decoder:
@@ -20,8 +22,7 @@ class Decoder:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._done: dict[int, object] = {}
-        weakly = weakref.proxy(self)  # no cycle, as in the encoder
-        self._unpacker = packing.Unpacker(graph.nodes, graph.tensors, lambda index: weakly.decode([index]))
+        self._unpacker = Unpacker(graph.nodes, graph.tensors, weakref.proxy(self))  # no cycle, as in the encoder
 
     def decode(self, saved: Saved, depth: int = 0) -> Any:
         if type(saved) is not list:
@@ -32,6 +33,18 @@ class Decoder:
             self._done[saved[0]] = None
             self._done[saved[0]] = self._node(self._graph.nodes[saved[0]], depth + 1)
         return self._done[saved[0]]
+
+    def loose_member(self, index: int) -> object:
+        return self.decode([index])
+
+    def device_of(self, group: Node) -> torch.device:
+        return torch.device("cpu")
+
+    def class_of(self, group: Node) -> type:
+        return tuple if group["of"] == "tuples" else dict
+
+    def visit_class(self, group: Node, cls: type) -> None:
+        """A class is no plain data."""
 
     def _node(self, node: Node, depth: int) -> Any:
         graph = self._graph

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
+import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, KeysView, Mapping
 from typing import Any, Protocol
 
 import torch
 
-from .. import fingerprint
+from .. import batches, fingerprint
 from ..object_registry import ObjectRegistry, TrackedObject
 from ..objects import kinds, values
 from ..objects.kinds import SCALARS, Kind
@@ -73,6 +74,7 @@ class Encoder:
         # Weakly: in a cycle, all that has been encoded would stay alive until the next garbage collection.
         self.packer = packing.Packer(weakref.proxy(self))
         self._verdicts: dict[TrackedObject, bool] = {}
+        self._objects_in: dict[TrackedObject, set[int]] = {}
         self.cells: dict[int, int] = {}
 
     def variable(self, name: str, value: object) -> Saved:
@@ -90,6 +92,26 @@ class Encoder:
 
     def has_a_node(self, value: object) -> bool:
         return id(value) in self.indexes or self.registry.of(value) is not None
+
+    def with_nodes(self, ids: KeysView[int]) -> set[int]:
+        """Those that have a node, or need one."""
+        return (ids & self.indexes.keys()) | (ids & self._tracked.keys()) | {one for one in self.excluded if one in ids}
+
+    @functools.cached_property
+    def _tracked(self) -> dict[int, None]:
+        return dict.fromkeys(id(value) for tracked in self.registry.all() if (value := tracked.get()) is not None)
+
+    def is_shared_with_an_input(self, items: Any, tracked: TrackedObject | None) -> bool:
+        """Whether some of the objects are also in other data. Copies would not be found there by their identity."""
+        for other in self.registry.inputs() if tracked is None or tracked.is_watched else ():
+            if other is not tracked and other.kind in (Kind.SEQUENCE, Kind.MAPPING):
+                if other not in self._objects_in:
+                    parts = batches.levels_under([other.get()], 3)
+                    records = (part for part in parts if batches.is_a_record_class(type(part[0])))
+                    self._objects_in[other] = {id(one) for part in records for one in part}
+                if self._objects_in[other] and not self._objects_in[other].isdisjoint(map(id, items)):
+                    return True
+        return False
 
     def encode(self, value: Any) -> Saved:
         cls = type(value)

@@ -18,11 +18,15 @@ MODULE_TABLES: tuple[ModuleTable, ...] = ("_parameters", "_buffers", "_modules")
 
 
 class Column(TypedDict, total=False):
-    """Many items in one of three packed forms: see `packing`."""
+    """Many items in a packed form: see `packing`."""
 
     numbers: int
+    dtype: str
     values: list[Scalar]
+    parts: list[Column]
+    choice: int
     members: int
+    run: tuple[int, int]
 
 
 class SavedPosition(TypedDict):
@@ -89,7 +93,8 @@ class Node(_WithClass, total=False):
     count: int
     of: str
     values: list[Scalar]
-    keys: Sequence[str]
+    keys: Sequence[str | int]
+    lengths: int
     number: int
     # Attributes, and what the run has done to them
     fields: dict[str, Saved]

@@ -1,33 +1,32 @@
-"""Stores many small records, such as a replay buffer's transitions, as a few columns.
+"""Stores many small records, such as a replay buffer's transitions, as a few columns: see `docs/format.md`.
 
-A column is {"numbers": tensor}, {"values": scalars} or {"members": tensor}. Each member is the number of a packed
-object, or -1 - n for node n. Packed objects of one type and shape form a group, which is a node that holds their
-stacked data or a column for each field. An object has one number however often it occurs, so aliases survive.
+Packed objects of one type and shape form a group, which is a node that holds their stacked data or a column for each
+field. An object has one number however often it occurs, so aliases survive. All else gets a node of its own.
 """
 
 from __future__ import annotations
 
 import array
-import bisect
-import collections
-import contextlib
-import functools
-import sys
-from collections.abc import Callable, Collection, Sequence
+import itertools
+import operator
+from collections.abc import Callable, Collection, Iterator, KeysView, Sequence
 from typing import Any, Protocol
 
 import torch
 
 from ..._devices.transfers import stack_on_the_cpu
+from ..._owner import is_user_class
+from .. import batches
+from ..batches import MANY, Batch
+from ..number_blocks import NumberBlocks
 from ..objects import values
 from ..objects.kinds import SCALARS
 from .nodes import Column, Node, Saved
 
-FROM = 256  # items
 _LARGEST = 2**15  # bytes; a larger array is worth a node of its own
-_MOST_FIELDS = 32
+_FEWEST = 8  # objects that are worth a group
+_WORTH_A_TENSOR = 64  # scalars
 _DEEPEST = 4
-_VALUES = ("values",)
 
 
 class Table(Protocol):
@@ -36,24 +35,9 @@ class Table(Protocol):
     nodes: list[Node]
 
     def encode(self, value: object) -> Saved: ...
+    def child(self, step: object, value: object) -> Saved: ...
     def store(self, tensor: torch.Tensor) -> int: ...
-    def has_a_node(self, value: object) -> bool: ...
-
-
-def can_pack(items: Collection[object]) -> bool:
-    numpy = sys.modules.get("numpy")
-    data = (numpy.ndarray, numpy.number, numpy.bool_) if numpy else ()
-    plain = (*SCALARS, list, dict, torch.Tensor)
-    return len(items) >= FROM and all(c in plain or issubclass(c, (tuple, *data)) for c in set(map(type, items)))
-
-
-def as_numbers(items: Collection[object], classes: set[type]) -> torch.Tensor | None:
-    if classes == {float}:
-        return torch.frombuffer(array.array("d", items), dtype=torch.float64)
-    for code, dtype in (("i", torch.int32), ("q", torch.int64)) if classes == {int} else ():
-        with contextlib.suppress(OverflowError):
-            return torch.frombuffer(array.array(code, items), dtype=dtype)
-    return None
+    def with_nodes(self, ids: KeysView[int]) -> set[int]: ...
 
 
 class Packer:
@@ -61,159 +45,143 @@ class Packer:
 
     def __init__(self, table: Table) -> None:
         self.numbers: dict[int, int] = {}  # by id
+        self.blocks = NumberBlocks()
         self._table, self._count = table, 0
         self._alive: list[object] = []  # so that no id is reused
 
-    def column(self, items: Sequence[Any], depth: int = 0) -> Column:
+    def can_pack(self, items: Collection[object], takes_objects: Callable[[], bool] = bool) -> bool:
+        """Objects are packed only if they are plain records. Others are better restored in place, one by one."""
+        if len(items) < MANY:
+            return False
         classes = set(map(type, items))
-        if (numbers := as_numbers(items, classes)) is not None:
-            return {"numbers": self._table.store(numbers)}
-        if classes <= SCALARS:
-            return {"values": list(items)}
-        groups: dict[Any, list[object]] = collections.defaultdict(list)
-        for identity, item in dict(zip(map(id, items), items, strict=True)).items():
-            if identity not in self.numbers:
-                groups[self._group_of(item) if depth < _DEEPEST else None].append(item)
-        loose, firsts = groups.pop(None, []), []
-        for members in groups.values():  # all get their numbers first, since one may refer to another
-            firsts.append(self._count)
-            self._count += len(members)
-            self.numbers.update(zip(map(id, members), range(firsts[-1], self._count), strict=True))
-            self._alive.append(members)
-        for first, (key, members) in zip(firsts, groups.items(), strict=True):
-            group: Node = {"kind": "group", "first": first, "count": len(members), "of": key[0]}
-            self._table.nodes.append(group | self._contents(key, members, depth + 1))
-        known = {id(item): self._number_of_node(item) for item in loose}
-        order = [known[identity] if identity in known else self.numbers[identity] for identity in map(id, items)]
-        return {"members": self._table.store(torch.frombuffer(array.array("q", order), dtype=torch.int64))}
-
-    def _number_of_node(self, item: object) -> int:
-        saved = self._table.encode(item)
-        if isinstance(saved, list):
-            return -1 - saved[0]
-        self._table.nodes.append({"kind": "group", "first": self._count, "count": 1, "of": "values", "values": [saved]})
-        self._count += 1
-        return self._count - 1
-
-    def _group_of(self, item: Any) -> object:
-        cls, numpy = type(item), sys.modules.get("numpy")
-        if cls in SCALARS:
-            return _VALUES
-        if self._table.has_a_node(item):
-            return None
-        if cls is torch.Tensor:
-            return ("tensors", item.dtype, item.shape, item.device) if self._is_a_lone_tensor(item) else None
-        if numpy and cls is numpy.ndarray:
-            is_plain = item.dtype.kind in "biufc" and 0 < item.nbytes <= _LARGEST and item.flags.c_contiguous
-            is_tied = item.base is not None and self._table.has_a_node(item.base)
-            return ("arrays", item.dtype, item.shape) if is_plain and not is_tied else None
-        if numpy and isinstance(item, numpy.number | numpy.bool_):
-            return "scalars", item.dtype, ()
-        is_named = issubclass(cls, tuple) and hasattr(cls, "_make") and not getattr(item, "__dict__", None)
-        if not (is_named or cls in (tuple, list, dict)) or len(item) > _MOST_FIELDS:
-            return None
-        if cls is dict:
-            return ("dicts", *item) if all(type(key) is str for key in item) else None
-        return "lists" if cls is list else "tuples", cls, len(item)
-
-    def _is_a_lone_tensor(self, tensor: torch.Tensor) -> bool:
-        if tensor.requires_grad or tensor.layout is not torch.strided or tensor.is_nested or vars(tensor):
-            return False
-        if tensor.is_quantized or tensor.is_meta or tensor.nbytes > _LARGEST or not tensor.is_contiguous():
-            return False
-        if tensor._base is not None:
-            return not self._table.has_a_node(tensor._base)
-        return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2)  # itself, and that wrapper
-
-    def _contents(self, key: Any, members: list[Any], depth: int) -> Node:
-        match key[0]:
-            case "values":
-                return {"values": members}
-            case "tensors":
-                return {"tensor": self._table.store(stack_on_the_cpu(members)), "device": str(key[3])}
-            case "arrays" | "scalars":
-                flat = sys.modules["numpy"].array(members, key[1]).reshape(-1).view("uint8")
-                shape = [len(members), *key[2]]
-                return {"tensor": self._table.store(torch.from_numpy(flat)), "dtype": key[1].str, "shape": shape}
-        rows = map(dict.values, members) if key[0] == "dicts" else members
-        columns = [self.column(field, depth) for field in zip(*rows, strict=True)]
-        if key[0] == "dicts":
-            return {"columns": columns, "keys": key[1:]}
-        return {"columns": columns, "cls": values.name_of(key[1]), "names": getattr(key[1], "_fields", None)}
-
-
-class Unpacker:
-    """Makes a group's objects when the first of them is asked for."""
-
-    def __init__(
-        self,
-        nodes: list[Node],
-        tensors: list[torch.Tensor],
-        resolve: Callable[[int], Any],
-        device_of: Callable[[Node], torch.device] | None = None,
-        class_of: Callable[[Node], type[tuple[object, ...]]] | None = None,
-    ) -> None:
-        self._nodes, self._tensors = nodes, tensors
-        self._resolve, self._device_of, self._class_of = resolve, device_of, class_of
-        self._groups: list[Node] = []
-        self._firsts: list[int] = []
-        self._made: dict[int, list[Any]] = {}
-
-    def column(self, column: Column) -> list[object]:
-        if "values" in column:
-            return list(column["values"])
-        if "numbers" in column:
-            return self._tensors[column["numbers"]].tolist()
-        return [self.member(number) for number in self._tensors[column["members"]].tolist()]
-
-    def member(self, number: int) -> object:
-        if number < 0:
-            return self._resolve(-1 - number)
-        if not self._groups:
-            self._groups = sorted((node for node in self._nodes if node["kind"] == "group"), key=lambda g: g["first"])
-            self._firsts = [group["first"] for group in self._groups]
-        group = self._groups[bisect.bisect_right(self._firsts, number) - 1]
-        if group["first"] not in self._made:
-            self._make(group)
-        return self._made[group["first"]][number - group["first"]]
-
-    def _make(self, group: Node) -> None:
-        first, kind, count = group["first"], group["of"], group["count"]
-        if kind == "values":
-            self._made[first] = group["values"]
-        elif kind == "tensors":
-            device = self._device_of(group) if self._device_of else "cpu"
-            self._made[first] = [row.to(device, copy=True) for row in self._tensors[group["tensor"]].unbind()]
-        elif kind in ("arrays", "scalars"):
-            data = self._tensors[group["tensor"]].numpy().view(group["dtype"]).reshape(group["shape"])
-            self._made[first] = [data[row, ...].copy() for row in range(count)] if kind == "arrays" else list(data)
-        else:
-            self._make_records(group)
-
-    def _make_records(self, group: Node) -> None:
-        first, kind, count = group["first"], group["of"], group["count"]
-        # Lists and dicts exist before their contents, which may lead back to them.
-        records: list[Any] = [] if kind == "tuples" else [{} if kind == "dicts" else [] for _ in range(count)]
+        records = set(filter(batches.is_a_record_class, classes))
         if records:
-            self._made[first] = records
-        columns = [self.column(column) for column in group["columns"]]
-        rows = zip(*columns, strict=True) if columns else [()] * count
-        if kind == "tuples":
-            cls = self._class_of(group) if self._class_of else tuple
-            self._made.setdefault(first, [tuple.__new__(cls, row) for row in rows])
-        for record, row in zip(records, rows if records else (), strict=True):
-            record.update(zip(group["keys"], row, strict=True)) if kind == "dicts" else record.extend(row)
+            sample = [item for item in itertools.islice(items, 0, None, len(items) // MANY) if type(item) in records]
+            known = self._table.with_nodes(dict.fromkeys(map(id, sample)).keys())
+            sample = [item for item in sample if id(item) not in known]
+            if len(sample) <= len(known) or not takes_objects():
+                return False
+            if not all(batch.of for part in batches.by(sample, type) for batch in self._batches(part)):
+                return False
+        return all(map(_is_plain, classes - records))
+
+    def column(self, items: Sequence[Any], depth: int = 0) -> Column:
+        if len(items) < _WORTH_A_TENSOR and batches.are_scalars(items):
+            return {"values": list(items)}
+        if (numbers := self.blocks.tensor(items)) is not None:
+            return {"numbers": self._table.store(numbers)}
+        choice, parts = batches.split(items, type)
+        if choice:
+            return {"choice": self._integers(choice), "parts": [self.column(part, depth) for part in parts]}
+        if type(items[0]) in SCALARS:
+            return self._values(items)
+        if batches.are_numpy_numbers(items[0]):
+            return {"numbers": self._stacked(items), "dtype": items[0].dtype.str}
+        return self._members(items, depth)
+
+    def _values(self, items: Sequence[Any]) -> Column:
+        """Texts stay in the record, from which credentials are withheld."""
+        distinct = dict.fromkeys(items)
+        if 2 * len(distinct) > len(items):
+            return {"values": list(items)}
+        places = dict(zip(distinct, itertools.count()))
+        return {"values": list(distinct), "choice": self._integers(list(map(places.__getitem__, items)))}
+
+    def _members(self, items: Sequence[object], depth: int) -> Column:
+        first = self._count
+        numbers = dict(zip(map(id, items), itertools.count(first)))
+        taken = (numbers.keys() & self.numbers.keys()) | self._table.with_nodes(numbers.keys())
+        new = items
+        if taken or len(numbers) < len(items):
+            batches.for_each(numbers.pop, taken)
+            new = list(map(items.__getitem__, map(operator.sub, numbers.values(), itertools.repeat(first))))
+        found = self._batches(new) if len(new) >= _FEWEST and depth < _DEEPEST else ()
+        groups = [batch for batch in found if batch.of and len(batch.members) >= _FEWEST]
+        is_one_run = len(groups) == 1 and len(groups[0].members) == len(items)
+        if not is_one_run:
+            numbered = itertools.chain.from_iterable(batch.members for batch in groups)
+            numbers = dict(zip(map(id, numbered), itertools.count(first)))
+        # All get their numbers first, since one may refer to another.
+        self._count += len(numbers)
+        if len(numbers) > len(self.numbers):
+            numbers, self.numbers = self.numbers, numbers
+        self.numbers.update(numbers)
+        del numbers, taken
+        column: Column = {"run": (first, len(items))}
+        for batch in groups:
+            self._alive.append(batch.members)
+            group: Node = {"kind": "group", "first": first, "count": len(batch.members), "of": batch.of}
+            self._table.nodes.append(group | self._contents(batch, depth + 1))
+            first += len(batch.members)
+        return column if is_one_run else {"members": self._integers(self._numbers_of(items))}
+
+    def _numbers_of(self, items: Sequence[object]) -> list[int]:
+        numbers: list[Any] = list(map(self.numbers.get, map(id, items)))
+        for place in list(itertools.compress(itertools.count(), map(operator.is_, numbers, itertools.repeat(None)))):
+            saved = self._table.encode(items[place])
+            assert isinstance(saved, list)
+            numbers[place] = -1 - saved[0]
+        return numbers
+
+    def _batches(self, items: Sequence[object]) -> Iterator[Batch]:
+        cls = type(items[0])
+        if batches.is_a_record_class(cls) and values.look_up(values.name_of(cls)) is not cls:
+            yield Batch("", items)
+            return
+        for batch in batches.alike(items, _LARGEST):
+            if batch.of == "arrays":
+                parts = batches.by(self._untied(batch.members, "base"), *batches.attributes("flags.fnc"))
+                yield from (Batch("arrays", part) for part in parts if not part[0].flags.fnc)
+            elif batch.of == "tensors":
+                lone = list(filter(_is_a_lone_tensor, self._untied(batch.members, "_base")))
+                yield from (Batch("tensors", part) for part in batches.by(lone, *batches.attributes("device")))
+            else:
+                yield batch
+
+    def _untied(self, items: Sequence[Any], name: str) -> Sequence[Any]:
+        """Without the views of something that has a node, since those have to be views of it again."""
+        bases = list(map(operator.attrgetter(name), items))
+        if set(map(type, bases)) == {type(None)}:
+            return items
+        tied = self._table.with_nodes(dict.fromkeys(map(id, bases)).keys()) - {id(None)}
+        return [item for item, base in zip(items, bases, strict=True) if id(base) not in tied] if tied else items
+
+    def _contents(self, batch: Batch, depth: int) -> Node:
+        members, cls = batch.members, type(batch.members[0])
+        if batch.of == "tensors":
+            return {"tensor": self._table.store(stack_on_the_cpu(members)), "device": str(members[0].device)}
+        if batch.of == "arrays":
+            shape = [len(members), *members[0].shape]
+            return {"tensor": self._stacked(members), "dtype": members[0].dtype.str, "shape": shape}
+        group: Node = {"columns": [self.column(field, depth) for field in batch.fields()], "cls": values.name_of(cls)}
+        batch.flat = []
+        if batch.lengths is not None:
+            group["lengths"] = self._integers(batch.lengths)
+        if batch.of in ("dicts", "objects"):
+            group["keys"] = batch.keys
+        if batch.of == "tuples":
+            group["names"] = getattr(cls, "_fields", None)
+        if batch.of == "objects" and is_user_class(cls):
+            group["class"] = self._table.child("__class__", cls)
+        return group
+
+    def _stacked(self, arrays: Sequence[object]) -> int:
+        return self._table.store(torch.from_numpy(batches.stacked_bytes(arrays)))
+
+    def _integers(self, numbers: list[int]) -> int:
+        try:
+            return self._table.store(torch.frombuffer(bytearray(numbers), dtype=torch.uint8))
+        except ValueError:
+            return self._table.store(torch.frombuffer(array.array("q", numbers), dtype=torch.int64))
 
 
-def tuple_class(node: Node) -> Any:
-    """A named tuple's class is often made in a function, or kept under another name."""
-    cls = values.look_up(node["cls"])
-    if isinstance(cls, type) and issubclass(cls, tuple):
-        return cls
-    return _named_tuple(values.short_name(node["cls"]), tuple(names)) if (names := node.get("names")) else tuple
+def _is_plain(cls: type) -> bool:
+    is_numpys = cls.__module__ == "numpy" and cls.__name__ != "matrix" and batches.are_data([cls])
+    return is_numpys or cls in (*SCALARS, list, dict, torch.Tensor) or issubclass(cls, tuple)
 
 
-@functools.lru_cache(maxsize=64)
-def _named_tuple(name: str, fields: tuple[str, ...]) -> object:
-    known = [cls for cls in tuple.__subclasses__() if (cls.__name__, getattr(cls, "_fields", ())) == (name, fields)]
-    return known[-1] if known else collections.namedtuple(name, fields)
+def _is_a_lone_tensor(tensor: torch.Tensor) -> bool:
+    if tensor.requires_grad or not tensor.is_contiguous():
+        return False
+    # The two users of its storage are itself and that wrapper.
+    return tensor._base is not None or torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2

@@ -17,7 +17,7 @@ from ..._devices import backends
 from ..._errors import ResumeRefused
 from ..._owner import is_user_class
 from .. import fingerprint, settings
-from ..checksum import checksum
+from ..checksum import has_checksum, is_by_columns
 from ..object_registry import TrackedObject, maker
 from ..objects import kinds, members, sharded
 from ..objects.looking import is_a
@@ -111,14 +111,16 @@ class ResumeReport:
 
     def check_input(self, node: Node, tracked: TrackedObject | None, live: object, path: str) -> bool:
         """By the checksum taken when it was first tracked. That it has not changed since is checked on arrival."""
+        if tracked and "sum" in node:
+            tracked.sum_as(node["sum"])
         if "sum" not in node:
             is_same = (
                 fingerprint.digest(tracked.items or live if tracked else live, fingerprint.THOROUGH) == node["digest"]
             )
         elif tracked and tracked.digest == node["sum"] and not tracked.has_changed:
             is_same = True
-        elif (is_same := checksum(list(live) if isinstance(live, list) else live) == node["sum"]) and tracked:
-            tracked.is_input = True
+        elif (is_same := has_checksum(list(live) if isinstance(live, list) else live, node["sum"])) and tracked:
+            tracked.is_input, tracked.by_columns = True, is_by_columns(node["sum"])
             tracked.stamp(live)
         if not is_same:
             self.other_data(node["origin"].rpartition("#")[2] or path, is_missing=live is None)

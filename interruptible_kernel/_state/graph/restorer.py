@@ -9,7 +9,7 @@ An object that has no partner and needs its constructor cannot come back. The re
 
 from __future__ import annotations
 
-import functools
+import inspect
 import sys
 import types
 import weakref
@@ -19,16 +19,18 @@ from typing import Any
 import torch
 
 from ... import _credentials
+from .. import batches
 from ..object_registry import ObjectRegistry, TrackedObject, maker
-from ..objects import hooks, kinds, members, views
+from ..objects import hooks, kinds, values, views
 from ..objects.kinds import Kind
-from . import packing, tensor_placer
+from . import tensor_placer
 from .compare import Comparison
 from .encoder import Encoder, Save
 from .graph import Graph
 from .moves import Moves
 from .nodes import Column, Node, Saved
 from .report import ResumeReport, is_inner_part
+from .unpacking import Unpacker, tuple_class
 
 MISSING: Any = object()
 _MUTABLE = (Kind.TENSOR, Kind.ARRAY, Kind.SEQUENCE, Kind.MAPPING, Kind.INSTANCE)
@@ -79,19 +81,24 @@ class Restorer:
         self.hook_places: dict[int, tuple[Any, int]] = {}
         self._samples: set[int] | None = None
         self.member_path = ""
-        resolve = functools.partial(Restorer._loose_member, weakref.proxy(self))  # no cycle, as in the encoder
-        device_of = functools.partial(Restorer._device_of_members, weakref.proxy(self))
-        self.unpacker = packing.Unpacker(graph.nodes, graph.tensors, resolve, device_of, packing.tuple_class)
+        self.unpacker = Unpacker(graph.nodes, graph.tensors, weakref.proxy(self))  # no cycle, as in the encoder
+        self._refills: list[Callable[[], object]] = []  # of packed objects
+        self._lacks_a_member = self._lacks_a_class = False
 
     def begin(self, *, early: bool = False) -> None:
         """Start a pass. An early one serves a statement that is run again, and leaves weights alone."""
         self._visited, self.writes, self.last_writes, self.is_early = {}, [], [], early
+        self._refills = []
+        self.unpacker.begin(None if early else self._refills, afresh=self._lacks_a_member)
+        self._lacks_a_member = False
         self.moves.update(is_resuming=self.is_resuming)
         self.report.has_moved = bool(self.moves.moved)
 
     def commit(self) -> None:
         self.report.refuse_misfits()
-        writes, self.writes, self.last_writes = self.writes + self.last_writes, [], []
+        writes, self.writes, self.last_writes = self._refills + self.writes + self.last_writes, [], []
+        self._refills.clear()
+        self.unpacker.note_commit()
         for write in writes:
             write()
         for handle, key in self.handles:
@@ -148,14 +155,10 @@ class Restorer:
         if "origin" in node and self.original(node, partner):
             return False
         if self._samples is None:
-            level = [
-                tracked.get() for tracked in self.registry.inputs() if tracked.kind in (Kind.SEQUENCE, Kind.MAPPING)
-            ]
+            inputs = [one.get() for one in self.registry.inputs() if one.kind in (Kind.SEQUENCE, Kind.MAPPING)]
             self._samples = set()
-            for _ in range(3):
-                level = [p for one in level for p in members.parts(one, kinds.kind_of(one)).values()]
-                level = [part for part in level if kinds.kind_of(part) in _MUTABLE]
-                self._samples.update(map(id, level))
+            for part in batches.levels_under(inputs, 3):
+                self._samples.update(map(id, part) if kinds.kind_of(part[0]) in _MUTABLE else ())
         return id(partner) in self._samples
 
     def _holds(self, saved: Saved, live: object) -> bool:
@@ -165,15 +168,31 @@ class Restorer:
         return not any(True for _ in comparison.differences(saved, now, ""))
 
     def unpack_column(self, column: Column, path: str) -> list[object]:
-        self.member_path = path
-        return self.unpacker.column(column)
+        """Objects whose class is gone are MISSING."""
+        self.member_path, self._lacks_a_class = path, False
+        items = self.unpacker.column(column)
+        return [MISSING if item is None else item for item in items] if self._lacks_a_class else items
 
-    def _loose_member(self, index: int) -> Any:
-        found = self.resolve([index], MISSING, f"{self.member_path}[…]")
+    def loose_member(self, index: int) -> object:
+        path = self.member_path
+        found, self.member_path = self.resolve([index], MISSING, f"{path}[…]"), path
+        self._lacks_a_member |= found is MISSING  # a later pass may have it
         return None if found is MISSING else found
 
-    def _device_of_members(self, group: Node) -> torch.device:
+    def device_of(self, group: Node) -> torch.device:
         return self.moves.device(group, path=self.member_path)
+
+    def class_of(self, group: Node) -> object:
+        if group["of"] == "tuples":
+            return tuple_class(group)
+        cls = values.look_up(group["cls"])
+        if not (isinstance(cls, type) and batches.is_a_record_class(cls) and not inspect.isabstract(cls)):
+            self._lacks_a_member = self._lacks_a_class = True
+            return self.missing(group, None, f"{self.member_path}[…]")
+        return cls
+
+    def visit_class(self, group: Node, cls: type) -> None:
+        self.resolve(group["class"], cls, cls.__name__)
 
     def resolve_at_once(self, saved: Saved, path: str) -> Any:
         """A value that is needed whole before the commit."""

@@ -10,11 +10,14 @@ from typing import Any
 import torch
 
 from ... import _text
+from .. import batches
 from ..objects import kinds, members, sharded, views
 from ..objects.kinds import SCALARS, Kind
 from ..objects.looking import is_a
 from ..samples import storage_address
 from .graph import plain_tensor
+
+_MOST_RECORDS = 4096
 
 
 def state_dicts(
@@ -31,6 +34,8 @@ def state_dicts(
             continue
         try:
             state = _state_dict(value)
+            if kinds.kind_of(value) is Kind.PROTOCOL and _holds_many_records(state, 0):
+                continue
             for key in (
                 [key for key, part in state.items() if torch.is_tensor(part) and _place(part) in frozen]
                 if frozen
@@ -43,6 +48,14 @@ def state_dicts(
                 f'`{path}` is not in the checkpoint\'s `["objects"]`: its state_dict() raised {_text.cause(error)}.'
             )
     return found
+
+
+def _holds_many_records(state: Any, depth: int) -> bool:
+    """As a replay buffer's does. A tensor for each small array would take minutes to write and to read."""
+    if is_a(state, list | tuple | collections.deque) and len(state) >= _MOST_RECORDS:
+        return not batches.are_scalars(state)
+    inner = dict.values(state) if is_a(state, dict) and depth < 3 else ()
+    return any(_holds_many_records(part, depth + 1) for part in inner)
 
 
 def _place(tensor: torch.Tensor) -> object:
@@ -148,7 +161,8 @@ def _plain(value: Any, depth: int) -> Any:
             plain._metadata = _plain(value._metadata, depth + 1)  # type: ignore[attr-defined]
         return plain
     if kind is Kind.SEQUENCE:
-        return (tuple if is_a(value, tuple) else list)(_plain(item, depth + 1) for item in value)
+        items = value if batches.are_scalars(value) else (_plain(item, depth + 1) for item in value)
+        return (tuple if is_a(value, tuple) else list)(items)
     if kind is Kind.ARRAY and value.dtype.kind in "biufc":
         return torch.tensor(value.copy())
     return _plain(value.item(), depth + 1) if kind is Kind.VALUE and hasattr(value, "item") else None

@@ -49,11 +49,11 @@ _CALLABLES = (types.FunctionType, types.MethodType, types.MethodDescriptorType, 
 
 
 def kind_of(value: object) -> Kind:
-    return _kind_of_class(type(value))  # type: ignore[arg-type]
+    return kind_of_class(type(value))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=2048)
-def _kind_of_class(cls: type) -> Kind:
+def kind_of_class(cls: type) -> Kind:
     numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
     package = str(cls.__module__).partition(".")[0]
     generators: tuple[type, ...] = (torch.Generator, random.Random)
@@ -110,7 +110,7 @@ def _is_loader_class(cls: type) -> bool:
 
 
 def forget_classes() -> None:
-    _kind_of_class.cache_clear()
+    kind_of_class.cache_clear()
 
 
 def _has_an_empty_protocol(cls: Any) -> bool:

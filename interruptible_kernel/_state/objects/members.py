@@ -81,13 +81,20 @@ def parts(value: Any, kind: Kind) -> dict[Any, object]:
     return {}
 
 
+def first_parts(value: Any, kind: Kind, count: int) -> tuple[list[object], int]:
+    """A few of its parts, and the number of all. It takes no longer for a long list."""
+    every = value if kind is Kind.SEQUENCE else dict.values(value if kind is Kind.MAPPING else parts(value, kind))
+    return list(itertools.islice(every, count)), len(every)
+
+
 def extras(value: object, kind: Kind) -> dict[str, object]:
     """The attributes of a tensor, array or container."""
     cls = type(value)
     if kind is Kind.TENSOR:
         own = {} if sharded.is_distributed(value) else vars(value)
         return {name: part for name, part in own.items() if not sharded.is_bookkeeping(name)} if own else {}
-    if cls in _WITHOUT_ATTRIBUTES or own_attributes(value) is value:
+    is_numpys = kind is Kind.ARRAY and cls.__module__ == "numpy"
+    if cls in _WITHOUT_ATTRIBUTES or is_numpys or own_attributes(value) is value:
         return {}
     has_some = kind in (Kind.SEQUENCE, Kind.MAPPING) or (kind is Kind.ARRAY and is_user_class(cls))
     return attributes(value) if has_some else {}
@@ -137,10 +144,10 @@ def attributes(value: object) -> dict[str, Any]:
         }
     if is_loader(value):
         found.pop("_iterator", None)
-    return {name: part for name, part in found.items() if not (type(part) is dict and _is_a_modules(part))}
+    return {name: part for name, part in found.items() if not (type(part) is dict and is_a_modules(part))}
 
 
-def _is_a_modules(namespace: dict[object, object]) -> bool:
+def is_a_modules(namespace: dict[object, object]) -> bool:
     """As `globals()` gives it. What is state in there is saved by its own name."""
     name = namespace.get("__name__")
     return type(name) is str and getattr(sys.modules.get(name), "__dict__", None) is namespace
