@@ -35,6 +35,12 @@ def flush_to_disk(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
+def allocate(descriptor: int, size: int) -> bool:
+    """Reserve a file's space. Not through `posix_fallocate`, which writes to every block where that cannot be done."""
+    call = getattr(ctypes.CDLL(None), "fallocate", None) if sys.platform == "linux" and sys.maxsize > 2**32 else None
+    return bool(call and call(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size)) == 0)
+
+
 def advise(memory: mmap.mmap, advice: str) -> None:
     """`advice` names one of mmap's constants for Linux. It only affects speed."""
     if sys.platform == "linux":

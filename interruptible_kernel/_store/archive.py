@@ -28,6 +28,7 @@ SEAL = b"interruptible_kernel crc32 %08x"
 SEAL_BYTES = len(SEAL % 0)
 ZIP64_FROM = 0xFFFFFFFF
 _ALIGNMENT = 64
+_HEADERS = 256  # bytes for a member, about
 _STORAGES = {
     getattr(torch, dtype): f"{name}Storage"
     for dtype, name in {
@@ -43,7 +44,8 @@ def write(path: Path, contents: dict[str, Any], longest_index: float = math.inf)
     index = _Index(contents)
     if len(index.pickled) > longest_index:
         return False
-    with contextlib.closing(DirectFile(path)) as file:
+    size = sum(member.size + _HEADERS for member in index.members if isinstance(member, copies.Region))
+    with contextlib.closing(DirectFile(path, size + len(index.pickled))) as file:
         archive = _Zip(file)
         for name, data in (("data.pkl", index.pickled), ("byteorder", sys.byteorder.encode())):
             archive.add_bytes(name, data)
@@ -130,7 +132,9 @@ class _Zip:
         short_size, short_start = (0xFFFFFFFF, 0xFFFFFFFF) if is_large else (size, start)
         fields = struct.pack("<5H3IH", 45 if is_large else 20, 0, 0, 0, 33, checksum, short_size, short_size, len(path))
         extra = struct.pack("<2H2Q", 1, 16, size, size) if is_large else b""
-        padding = -(start + 30 + len(path) + len(extra) + 4) % _ALIGNMENT
+        end = start + 30 + len(path) + len(extra) + 4
+        padding = self._file.padding(end, address, size) if address % _ALIGNMENT == 0 else None
+        padding = -end % _ALIGNMENT if padding is None else padding
         extra += b"FB" + struct.pack("<H", padding) + b"Z" * padding
         self._write(b"PK\3\4" + fields + struct.pack("<H", len(extra)) + path + extra)
         self._file.write_memory(address, size)

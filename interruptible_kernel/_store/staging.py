@@ -5,7 +5,10 @@ Fresh memory costs several times the copy itself, so one buffer is touched befor
 
 from __future__ import annotations
 
+import collections
 import ctypes
+import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Callable
@@ -20,7 +23,9 @@ from .direct import address_of, huge_pages
 
 _HEADROOM = 1.02
 _WORTH_A_HEAD_START = 2**16  # bytes
+_LAST_PIECES = 8  # in which the second half of a head start is copied, by whichever thread is free
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_Piece = tuple[list[torch.Tensor], list[torch.Tensor]]  # targets and sources
 
 
 class Staging:
@@ -33,6 +38,7 @@ class Staging:
         self._has_tried_pinning = self._has_failed = False
         self._expected: list[weakref.ref[torch.Tensor]] = []
         self._ahead: dict[tuple[int, int], int] = {}  # where each stretch of memory that had a head start went
+        self._pieces: collections.deque[_Piece] = collections.deque()
         self._used = 0
 
     @property
@@ -44,7 +50,7 @@ class Staging:
         if size <= self.size:
             return
         self.release()
-        buffer = huge_pages(int(size * _HEADROOM) + 2**16)
+        buffer = huge_pages(_aligned(int(size * _HEADROOM)) + 2**16)
         # Or each new loader worker would share it, and the next copy would fault on every page.
         _platform.advise(buffer, "MADV_DONTFORK")
         with torch.inference_mode(False):  # or it could be written to in that mode only
@@ -74,7 +80,7 @@ class Staging:
     def start_copying(self) -> None:
         """Copy the expected tensors on another core, while this thread works out what the checkpoint holds."""
         self._finish_work()
-        sources, targets, self._ahead, self._used = [], [], {}, 0
+        sources, self._ahead, self._used = [], {}, 0
         for reference in self._expected if self._memory is not None else ():
             tensor = reference()
             if (
@@ -85,25 +91,35 @@ class Staging:
             ):
                 continue
             self._ahead[tensor.data_ptr(), tensor.nbytes] = self._used
-            sources.append(tensor.detach())
-            targets.append(self._used)
+            sources.append((tensor.detach(), self._used))
             self._used += _aligned(tensor.nbytes)
         if sources and (memory := self._memory) is not None:
-            # One call for all of them, since every return to Python would wait for this thread's turn to end.
-            views = [
-                memory[at : at + t.nbytes].view(t.dtype).view(t.shape) for at, t in zip(targets, sources, strict=True)
-            ]
-            self._work = threading.Thread(target=self._copy_ahead, args=(views, sources), name="train-staging")
+            # Few calls, since every return to Python waits for this thread's turn to end.
+            typed, stride = functools.cache(memory.view), -(-self._used // (2 * _LAST_PIECES))
+            for _, piece in itertools.groupby(
+                sources, lambda source: max(source[1] // stride, _LAST_PIECES - 1)
+            ):
+                pairs = [(typed(t.dtype).as_strided(t.shape, t.stride(), at // t.itemsize), t) for t, at in piece]
+                self._pieces.append(([view for view, _ in pairs], [tensor for _, tensor in pairs]))
+            self._work = threading.Thread(target=self._copy_ahead, name="train-staging")
             self._work.start()
 
-    def _copy_ahead(self, views: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    def _copy_ahead(self) -> None:
         try:
-            torch._foreach_copy_(views, sources)
+            while piece := self._next_piece():
+                torch._foreach_copy_(*piece)
         except Exception:  # `copy` then copies them itself, and reports the error if it meets it too
             _log.ignored("copying ahead")
             self._has_failed = True
 
+    def _next_piece(self) -> _Piece | None:
+        try:
+            return self._pieces.popleft()
+        except IndexError:
+            return None
+
     def forget_head_start(self) -> None:
+        self._pieces.clear()
         self._ahead, self._used = {}, 0
 
     def copy(self, contents: object) -> Callable[[], Any]:
@@ -123,9 +139,11 @@ class Staging:
             for t in region.tensors
         }
         others = {id(tensor): tensor.to("cpu", copy=True) for tensor in tensors if id(tensor) not in views}
+        self._copy_ahead()
         self._finish_work()
         memory = self._memory
         assert memory is not None
+        typed = functools.cache(memory.view)
         copied, self._has_failed = 0 if self._has_failed else self._used, False
         for region, start in zip(regions, starts, strict=True):
             if start < copied:
@@ -140,8 +158,7 @@ class Staging:
         def copy_of(tensor: torch.Tensor) -> torch.Tensor:
             if id(tensor) not in others:
                 region, start, (offset, shape, stride) = views[id(tensor)]
-                flat = memory[start : start + region.size].view(region.dtype)
-                others[id(tensor)] = flat.as_strided(shape, stride, int(flat.storage_offset()) + offset)
+                others[id(tensor)] = typed(region.dtype).as_strided(shape, stride, start // tensor.itemsize + offset)
             return others[id(tensor)]
 
         if not devices:

@@ -52,18 +52,18 @@ def generated(seed, device):
 @pytest.mark.filterwarnings("ignore")
 def test_what_is_written_equals_what_torch_save_writes(way, device, monkeypatch, tmp_path):
     monkeypatch.setattr(direct, "BUFFER_BYTES", 2**14)
-    writes, write = [], os.write
+    writes, write = [], os.pwritev
 
-    def refusing_write(descriptor, data):
-        writes.append(len(data))
+    def refusing_write(descriptor, parts, offset):
+        writes.append(offset)
         if len(writes) == 3:
             raise OSError(errno.EINVAL, "Invalid argument")
-        return write(descriptor, data)
+        return write(descriptor, parts, offset)
 
     if way == "refused on opening":
         monkeypatch.delattr(os, "O_DIRECT")
     elif way == "refused part-way":
-        monkeypatch.setattr(os, "write", refusing_write)
+        monkeypatch.setattr(os, "pwritev", refusing_write)
     elif way == "zip64":
         monkeypatch.setattr(archive, "ZIP64_FROM", 1000)
     staging = Staging()
