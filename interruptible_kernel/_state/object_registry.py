@@ -134,11 +134,17 @@ class TrackedObject:
     def order(self) -> list[int] | None:
         """Where each item of a long list came from; [] if none has moved, None if the items are others."""
         value = self.get()
-        if self.items is None or (len(value) == len(self.items) and all(map(operator.is_, value, self.items))):
+        if self.items is None:
             return []
-        # One new item settles it, and a list that grows or is written round has one where it first differs.
-        moved = itertools.compress(value, map(operator.is_not, value, itertools.chain(self.items, [self])))
-        if not any(map(operator.is_, self.items, itertools.repeat(next(moved, self.items[0] if self.items else None)))):
+        if len(value) == len(self.items):
+            moved = next(itertools.compress(value, map(operator.is_not, value, self.items)), self)
+            if moved is self:
+                return []
+        elif not value or (len(value) > len(self.items) and type(value[-1]) in SCALARS):
+            return None
+        else:
+            moved = value[-1]
+        if not any(map(operator.is_, self.items, itertools.repeat(moved))):  # one new item settles it
             return None
         places = {id(item): place for place, item in enumerate(self.items)}
         order = [places.get(id(item), -1) for item in value]

@@ -96,9 +96,7 @@ class Staging:
         if sources and (memory := self._memory) is not None:
             # Few calls, since every return to Python waits for this thread's turn to end.
             typed, stride = functools.cache(memory.view), -(-self._used // (2 * _LAST_PIECES))
-            for _, piece in itertools.groupby(
-                sources, lambda source: max(source[1] // stride, _LAST_PIECES - 1)
-            ):
+            for _, piece in itertools.groupby(sources, lambda source: max(source[1] // stride, _LAST_PIECES - 1)):
                 pairs = [(typed(t.dtype).as_strided(t.shape, t.stride(), at // t.itemsize), t) for t, at in piece]
                 self._pieces.append(([view for view, _ in pairs], [tensor for _, tensor in pairs]))
             self._work = threading.Thread(target=self._copy_ahead, name="train-staging")

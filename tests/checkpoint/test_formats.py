@@ -59,6 +59,37 @@ def test_format_2(name, tmp_path):
     assert lab.digest(result) == plain
 
 
+# Inputs and a draw of many records, and a buffer of many kinds of them.
+RECORDS = """
+@dataclasses.dataclass
+class Move:
+    reward: float
+samples = [(np.full(64, n, "int32"), torch.tensor([n]), f"s{n % 3}") for n in range(300)]
+drawn = [(np.random.randint(9, size=2), n) for n in range(300)]
+buffer = [dict(a=np.float32(n), b=n if n % 2 else Move(n / 2), c=[n] * (n % 3), d="ab"[n % 2]) for n in range(300)]
+"""
+READS_RECORDS = """
+more = [{"x": np.full(64, n, "int32")} for n in range(300)]
+for step in range(6):
+    tick()
+    buffer.append(int(samples[step][0].sum() + more[step]["x"].sum() + drawn[step][0].sum()))
+"""
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", ["2-summed-by-item.pt", "2-summed-by-column.pt"])
+def test_format_2_with_many_records(name, tmp_path):
+    path = shutil.copy(HERE / "formats" / name, tmp_path / "saved.pt")
+    plain = Lab(tmp_path / "plain", RECORDS, READS_RECORDS).digest("buffer, drawn")
+    lab = Lab(tmp_path, RECORDS, seed=1)
+    lab.train(READS_RECORDS, source=path)
+    assert (lab.digest("buffer, drawn"), lab.ticks) == (plain, 3)
+    assert [reason for reason in lab.reasons if "torch version" not in reason] == []
+    lab = Lab(tmp_path, RECORDS + "samples[250][0][7] = 0", seed=1)
+    lab.train(READS_RECORDS, source=path)
+    assert "`samples` holds other data" in lab.said
+
+
 SHARDED = """
 import torch.distributed.fsdp
 torch.distributed.init_process_group("gloo")

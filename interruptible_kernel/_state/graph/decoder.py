@@ -63,7 +63,7 @@ class Decoder:
                     items = graph.unpacked(node) if "packed" in node else self._unpacker.column(node["column"])
                 if "maxlen" in node:
                     return collections.deque(items, node["maxlen"])
-                cls = values.look_up(node.get("cls", ""))
+                cls = tuple if "names" in node else values.look_up(node.get("cls", ""))
                 return cls(items) if cls in (set, frozenset, tuple) else items
             case "member":
                 return self._unpacker.member(node["number"])
