@@ -1,7 +1,7 @@
 """What many small objects cost to save and to restore: replay buffers and histories, beside pickle and `torch.save`."""
 
 SETUP = """
-import collections, dataclasses, io, pickle
+import collections, dataclasses, io, pickle, tracemalloc
 import numpy as np
 from random import random as draw
 
@@ -62,11 +62,12 @@ def _start(kernel, name, flags=""):
 
 
 def _fill(kernel, name, times=1):
-    """Its size in bytes."""
+    """Its size in bytes, without the memory that torch allocates."""
     count, item, holder = BUFFERS[name]
-    kernel.must(f"buffer, count = None, {count * times}\nmake_model(48, 32)\nbefore = forget_the_peak()")
-    kernel.must("buffer = " + holder.format(f"({item} for _ in range(count))"))
-    return kernel.value("memory() - before")
+    kernel.must(f"buffer, count = None, {count * times}\nmake_model(48, 32)")
+    kernel.must("tracemalloc.start()\nbuffer = " + holder.format(f"({item} for _ in range(count))"))
+    kernel.must("size = tracemalloc.get_traced_memory()[0]; tracemalloc.stop()")
+    return kernel.value("size")
 
 
 def _first_pause(kernel, name):

@@ -16,7 +16,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "tests"))
 
-from buffers import measure, measure_growth  # noqa: E402
+import buffers  # noqa: E402
 from kernel import Kernel  # noqa: E402
 
 ROUNDS = 3
@@ -224,8 +224,8 @@ def growth(kernel):
 
 
 PARTS = {part.__name__: part for part in (steps, checkpoints, dataset, catching_up, starting, latency, loading, growth)}
-PARTS["buffers"] = lambda kernel: measure(kernel, in_turn, show)
-PARTS["buffer_growth"] = lambda kernel: measure_growth(kernel, in_turn, show)
+PARTS["buffers"] = lambda kernel: buffers.measure(kernel, in_turn, show)
+PARTS["buffer_growth"] = lambda kernel: buffers.measure_growth(kernel, in_turn, show)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -7,6 +7,7 @@ edit, also the block that it is in. A remembered block keeps its numbers alive, 
 
 from __future__ import annotations
 
+import array
 import contextlib
 import ctypes
 import itertools
@@ -18,7 +19,6 @@ import torch
 from zlib_ng import zlib_ng
 
 BLOCK = 4096  # items
-_POINTER = struct.calcsize("P")
 _FORMS: dict[type, list[tuple[str, torch.dtype]]] = {
     float: [("d", torch.float64)],
     int: [("B", torch.uint8), ("i", torch.int32), ("q", torch.int64)],
@@ -60,12 +60,12 @@ class NumberBlocks:
         return torch.cat(pieces) if len(pieces) > 1 else next(iter(pieces), None)
 
     def _piece(self, items: tuple[object, ...]) -> torch.Tensor | None:
-        if len(items) < BLOCK or not _ARE_ADDRESSES_READABLE:
+        if len(items) < BLOCK:
             return as_numbers(items)
-        addresses = _addresses(items)
+        addresses = addresses_of(items)
         key = zlib_ng.crc32(addresses)
         known = self._latest.get(key) or self._earlier.get(key)
-        if known is None or _addresses(known.items) != addresses:
+        if known is None or addresses_of(known.items) != addresses:
             if (tensor := as_numbers(items)) is None:
                 return None
             known = _Block(items, tensor)
@@ -81,8 +81,13 @@ def as_numbers(items: Collection[object]) -> torch.Tensor | None:
     return None
 
 
-def _addresses(items: tuple[object, ...]) -> bytes:
-    return ctypes.string_at(id(items) + tuple.__basicsize__, _POINTER * len(items))
+def addresses_of(items: tuple[object, ...]) -> bytes:
+    """Their ids, in eight bytes each. In CPython they lie in the tuple in just that form."""
+    return _inside(items) if _IS_READABLE else array.array("q", map(id, items)).tobytes()
 
 
-_ARE_ADDRESSES_READABLE = _addresses((int, float)) == struct.pack("2P", id(int), id(float))
+def _inside(items: tuple[object, ...]) -> bytes:
+    return ctypes.string_at(id(items) + tuple.__basicsize__, tuple.__itemsize__ * len(items))
+
+
+_IS_READABLE = _inside((int, float)) == struct.pack("2q", id(int), id(float))

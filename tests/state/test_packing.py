@@ -175,8 +175,8 @@ def test_only_the_new_and_the_edited_part_of_a_history_is_converted_again(tmp_pa
     lab = Lab(tmp_path, "history = [n / 3 for n in range(50_000)]\nrows = [{'a': one + 1} for one in history]")
     cell = "for step in range(4):\n    tick()\n    history.append(0.5); rows.append({'a': 0.5})\n"
     cell += "    if step == 2:\n        history[0], rows[9000]['a'] = -0.0, 7.0"
-    lab.plan = {3: converted.clear}
-    lab.train(cell, stop_at=3, every=Every(1, None))
+    lab.plan = {3: lambda: (converted.clear(), lab.session.stop())}
+    lab.train(cell, every=Every(1, None))
     assert 0 < sum(converted) < 4 * number_blocks.BLOCK
     saved = ik.load(lab.session.control.checkpoint.path)["variables"]
     assert repr((saved["history"], saved["rows"])) == repr(lab["history, rows"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import weakref
-from collections.abc import Callable, KeysView, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -20,6 +20,7 @@ from ..walk import MAX_DEPTH
 from . import packing
 from .graph import Graph
 from .nodes import Node, Saved, SavedPosition
+from .numbering import ABSENT
 
 _READ_AT_ONCE = 2**24  # bytes of inputs that a capture may read while training waits
 WRAP_IT = "Wrap it in a class with state_dict() and load_state_dict()"
@@ -67,6 +68,7 @@ class Encoder:
         self.positions, self._codecs = positions, codecs
         self.indexes: dict[object, int] = {}
         self._alive: list[object] = []  # so that no id is reused
+        self._noted = 0  # how many of those are in `_with_nodes`
         self.path: list[object] = []
         # How many modules or optimizers, objects with a state_dict(), and iterators the path goes through.
         self.in_weights = self.in_protocol = self.in_iterator = 0
@@ -88,18 +90,20 @@ class Encoder:
         return Graph(self.nodes, self.tensors, bytes(self.blob))
 
     def has_met(self, value: object) -> bool:
-        return id(kinds.unwrapped(value)) in self.indexes or id(value) in self.packer.numbers
+        return id(kinds.unwrapped(value)) in self.indexes or self.packer.numbering.of(value) != ABSENT
 
     def has_a_node(self, value: object) -> bool:
         return id(value) in self.indexes or self.registry.of(value) is not None
 
-    def with_nodes(self, ids: KeysView[int]) -> set[int]:
+    def with_nodes(self, ids: Iterable[int]) -> set[int]:
         """Those that have a node, or need one."""
-        return (ids & self.indexes.keys()) | (ids & self._tracked.keys()) | {one for one in self.excluded if one in ids}
+        self._with_nodes.update(map(id, self._alive[self._noted :]))
+        self._noted = len(self._alive)
+        return self._with_nodes.intersection(ids)
 
     @functools.cached_property
-    def _tracked(self) -> dict[int, None]:
-        return dict.fromkeys(id(value) for tracked in self.registry.all() if (value := tracked.get()) is not None)
+    def _with_nodes(self) -> set[int]:
+        return {id(value) for tracked in self.registry.all() if (value := tracked.get()) is not None} | self.excluded
 
     def is_shared_with_an_input(self, items: Any, tracked: TrackedObject | None) -> bool:
         """Whether some of the objects are also in other data. Copies would not be found there by their identity."""
@@ -125,8 +129,8 @@ class Encoder:
             self._alive.append(value)
             node: Node = {}
             self.nodes.append(node)
-            if id(value) in self.packer.numbers:
-                node.update({"kind": "member", "number": self.packer.numbers[id(value)]})
+            if (number := self.packer.numbering.of(value)) != ABSENT:
+                node.update({"kind": "member", "number": number})
             else:
                 self._fill(node, value)
         return [index]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import array
 import itertools
 import operator
-from collections.abc import Callable, Collection, Iterator, KeysView, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -22,6 +22,7 @@ from ..number_blocks import NumberBlocks
 from ..objects import values
 from ..objects.kinds import SCALARS
 from .nodes import Column, Node, Saved
+from .numbering import ABSENT, Addresses, Numbering
 
 _LARGEST = 2**15  # bytes; a larger array is worth a node of its own
 _FEWEST = 8  # objects that are worth a group
@@ -37,16 +38,16 @@ class Table(Protocol):
     def encode(self, value: object) -> Saved: ...
     def child(self, step: object, value: object) -> Saved: ...
     def store(self, tensor: torch.Tensor) -> int: ...
-    def with_nodes(self, ids: KeysView[int]) -> set[int]: ...
+    def with_nodes(self, ids: Iterable[int]) -> set[int]: ...
 
 
 class Packer:
     """Makes the columns and groups of one checkpoint."""
 
     def __init__(self, table: Table) -> None:
-        self.numbers: dict[int, int] = {}  # by id
+        self.numbering = Numbering()
         self.blocks = NumberBlocks()
-        self._table, self._count = table, 0
+        self._table = table
         self._alive: list[object] = []  # so that no id is reused
 
     def can_pack(self, items: Collection[object], takes_objects: Callable[[], bool] = bool) -> bool:
@@ -57,7 +58,7 @@ class Packer:
         records = set(filter(batches.is_a_record_class, classes))
         if records:
             sample = [item for item in itertools.islice(items, 0, None, len(items) // MANY) if type(item) in records]
-            known = self._table.with_nodes(dict.fromkeys(map(id, sample)).keys())
+            known = self._table.with_nodes(map(id, sample))
             sample = [item for item in sample if id(item) not in known]
             if len(sample) <= len(known) or not takes_objects():
                 return False
@@ -88,39 +89,27 @@ class Packer:
         return {"values": list(distinct), "choice": self._integers(list(map(places.__getitem__, items)))}
 
     def _members(self, items: Sequence[object], depth: int) -> Column:
-        first = self._count
-        numbers = dict(zip(map(id, items), itertools.count(first)))
-        taken = (numbers.keys() & self.numbers.keys()) | self._table.with_nodes(numbers.keys())
-        new = items
-        if taken or len(numbers) < len(items):
-            batches.for_each(numbers.pop, taken)
-            new = list(map(items.__getitem__, map(operator.sub, numbers.values(), itertools.repeat(first))))
+        addresses, first = Addresses(items), self.numbering.count
+        are_new = self.numbering.are_new(addresses, self._table.with_nodes(addresses.ids))
+        new = list(itertools.compress(items, are_new)) if 0 in are_new else items
         found = self._batches(new) if len(new) >= _FEWEST and depth < _DEEPEST else ()
         groups = [batch for batch in found if batch.of and len(batch.members) >= _FEWEST]
         is_one_run = len(groups) == 1 and len(groups[0].members) == len(items)
-        if not is_one_run:
-            numbered = itertools.chain.from_iterable(batch.members for batch in groups)
-            numbers = dict(zip(map(id, numbered), itertools.count(first)))
-        # All get their numbers first, since one may refer to another.
-        self._count += len(numbers)
-        if len(numbers) > len(self.numbers):
-            numbers, self.numbers = self.numbers, numbers
-        self.numbers.update(numbers)
-        del numbers, taken
+        if groups:  # all get their numbers first, since one may refer to another
+            self._alive.append(packed := list(itertools.chain.from_iterable(batch.members for batch in groups)))
+            self.numbering.add(addresses if is_one_run else Addresses(packed))
         column: Column = {"run": (first, len(items))}
         for batch in groups:
-            self._alive.append(batch.members)
             group: Node = {"kind": "group", "first": first, "count": len(batch.members), "of": batch.of}
             self._table.nodes.append(group | self._contents(batch, depth + 1))
             first += len(batch.members)
-        return column if is_one_run else {"members": self._integers(self._numbers_of(items))}
+        return column if is_one_run else {"members": self._table.store(self._numbers_of(items, addresses))}
 
-    def _numbers_of(self, items: Sequence[object]) -> list[int]:
-        numbers: list[Any] = list(map(self.numbers.get, map(id, items)))
-        for place in list(itertools.compress(itertools.count(), map(operator.is_, numbers, itertools.repeat(None)))):
-            saved = self._table.encode(items[place])
-            assert isinstance(saved, list)
-            numbers[place] = -1 - saved[0]
+    def _numbers_of(self, items: Sequence[object], addresses: Addresses) -> torch.Tensor:
+        numbers = self.numbering.of_all(addresses)
+        if loose := (numbers == ABSENT).nonzero().flatten().tolist():
+            saved: Any = map(self._table.encode, map(items.__getitem__, loose))
+            numbers[numbers == ABSENT] = numbers.new_tensor([-1 - index for (index,) in saved])
         return numbers
 
     def _batches(self, items: Sequence[object]) -> Iterator[Batch]:
@@ -143,7 +132,7 @@ class Packer:
         bases = list(map(operator.attrgetter(name), items))
         if set(map(type, bases)) == {type(None)}:
             return items
-        tied = self._table.with_nodes(dict.fromkeys(map(id, bases)).keys()) - {id(None)}
+        tied = self._table.with_nodes(map(id, bases)) - {id(None)}
         return [item for item, base in zip(items, bases, strict=True) if id(base) not in tied] if tied else items
 
     def _contents(self, batch: Batch, depth: int) -> Node:
