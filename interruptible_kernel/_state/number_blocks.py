@@ -8,7 +8,6 @@ edit, also the block that it is in. A remembered block keeps its numbers alive, 
 from __future__ import annotations
 
 import array
-import contextlib
 import ctypes
 import itertools
 import struct
@@ -76,8 +75,10 @@ class NumberBlocks:
 def as_numbers(items: Collection[object]) -> torch.Tensor | None:
     classes = set(map(type, items))
     for code, dtype in _FORMS.get(classes.pop(), ()) if len(classes) == 1 else ():
-        with contextlib.suppress(OverflowError, struct.error):
+        try:
             return torch.frombuffer(bytearray(struct.Struct(f"{len(items)}{code}").pack(*items)), dtype=dtype)
+        except struct.error:  # one is too large for this form
+            continue
     return None
 
 

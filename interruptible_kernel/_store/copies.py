@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ import torch
 def tensors_in(contents: object) -> Iterator[torch.Tensor]:
     if isinstance(contents, torch.Tensor):
         yield contents
-    elif isinstance(contents, dict | list | tuple):
+    elif isinstance(contents, dict | list | tuple) and not _is_a_history(contents):
         for item in contents.values() if isinstance(contents, dict) else contents:
             yield from tensors_in(item)
 
@@ -25,9 +25,14 @@ def replace_tensors(contents: object, replacement: Callable[[torch.Tensor], obje
         changed = copy.copy(contents)
         changed.update((key, replace_tensors(item, replacement)) for key, item in contents.items())
         return changed
-    if isinstance(contents, list | tuple):
+    if isinstance(contents, list | tuple) and not _is_a_history(contents):
         return type(contents)(replace_tensors(item, replacement) for item in contents)
     return contents
+
+
+def _is_a_history(contents: Collection[object]) -> bool:
+    """A long list of numbers, which need not be gone through one by one."""
+    return len(contents) > 64 and not isinstance(contents, dict) and {int, float}.issuperset(map(type, contents))
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

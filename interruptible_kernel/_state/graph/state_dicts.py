@@ -52,10 +52,14 @@ def state_dicts(
 
 def _holds_many_records(state: Any, depth: int) -> bool:
     """As a replay buffer's does. A tensor for each small array would take minutes to write and to read."""
-    if is_a(state, list | tuple | collections.deque) and len(state) >= _MOST_RECORDS:
-        return not batches.are_scalars(state)
-    inner = dict.values(state) if is_a(state, dict) and depth < 3 else ()
-    return any(_holds_many_records(part, depth + 1) for part in inner)
+    if not is_a(state, list | tuple | collections.deque | dict) or depth > 3:
+        return False
+    parts = dict.values(state) if is_a(state, dict) else state
+    if len(parts) < _MOST_RECORDS:
+        return any(_holds_many_records(part, depth + 1) for part in parts)
+    # Many weights are no records, and neither are an optimizer's dicts for them.
+    usual = (*SCALARS, torch.Tensor, *[dict] * is_a(state, dict))
+    return not all(issubclass(cls, usual) for cls in set(map(type, parts)))
 
 
 def _place(tensor: torch.Tensor) -> object:
