@@ -18,6 +18,7 @@ import python_code
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "tests"))
 
+import buffers  # noqa: E402
 from kernel import Kernel  # noqa: E402
 
 ROUNDS = 3

@@ -51,9 +51,9 @@ def _sample_size(item: object, depth: int) -> int | None:
         or kinds.is_optimizer_or_scheduler(item)
     ):
         return None
-    children = list(members.parts(item, kind).values())
-    sizes = [_sample_size(child, depth + 1) for child in children[:8]]
-    return None if None in sizes else 32 + sum(filter(None, sizes)) * len(children) // max(1, len(sizes))
+    children, count = members.first_parts(item, kind, 8)
+    sizes = [_sample_size(child, depth + 1) for child in children]
+    return None if None in sizes else 32 + sum(filter(None, sizes)) * count // max(1, len(sizes))
 
 
 def is_long_text(value: object) -> bool:

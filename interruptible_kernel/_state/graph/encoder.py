@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
+import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 import torch
 
-from .. import fingerprint
+from .. import batches, fingerprint
 from ..object_registry import ObjectRegistry, TrackedObject
 from ..objects import kinds, values
 from ..objects.kinds import SCALARS, Kind
@@ -19,6 +20,7 @@ from ..walk import MAX_DEPTH
 from . import packing
 from .graph import Graph
 from .nodes import Node, Saved, SavedPosition
+from .numbering import ABSENT
 
 _READ_AT_ONCE = 2**24  # bytes of inputs that a capture may read while training waits
 WRAP_IT = "Wrap it in a class with state_dict() and load_state_dict()"
@@ -66,6 +68,7 @@ class Encoder:
         self.positions, self._codecs = positions, codecs
         self.indexes: dict[object, int] = {}
         self._alive: list[object] = []  # so that no id is reused
+        self._noted = 0  # how many of those are in `_with_nodes`
         self.path: list[object] = []
         # How many modules or optimizers, objects with a state_dict(), and iterators the path goes through.
         self.in_weights = self.in_protocol = self.in_iterator = 0
@@ -73,6 +76,7 @@ class Encoder:
         # Weakly: in a cycle, all that has been encoded would stay alive until the next garbage collection.
         self.packer = packing.Packer(weakref.proxy(self))
         self._verdicts: dict[TrackedObject, bool] = {}
+        self._objects_in: dict[TrackedObject, set[int]] = {}
         self.cells: dict[int, int] = {}
 
     def variable(self, name: str, value: object) -> Saved:
@@ -86,10 +90,32 @@ class Encoder:
         return Graph(self.nodes, self.tensors, bytes(self.blob))
 
     def has_met(self, value: object) -> bool:
-        return id(kinds.unwrapped(value)) in self.indexes or id(value) in self.packer.numbers
+        return id(kinds.unwrapped(value)) in self.indexes or self.packer.numbering.of(value) != ABSENT
 
     def has_a_node(self, value: object) -> bool:
         return id(value) in self.indexes or self.registry.of(value) is not None
+
+    def with_nodes(self, ids: Iterable[int]) -> set[int]:
+        """Those that have a node, or need one."""
+        self._with_nodes.update(map(id, self._alive[self._noted :]))
+        self._noted = len(self._alive)
+        return self._with_nodes.intersection(ids)
+
+    @functools.cached_property
+    def _with_nodes(self) -> set[int]:
+        return {id(value) for tracked in self.registry.all() if (value := tracked.get()) is not None} | self.excluded
+
+    def is_shared_with_an_input(self, items: Any, tracked: TrackedObject | None) -> bool:
+        """Whether some of the objects are also in other data. Copies would not be found there by their identity."""
+        for other in self.registry.inputs() if tracked is None or tracked.is_watched else ():
+            if other is not tracked and other.kind in (Kind.SEQUENCE, Kind.MAPPING):
+                if other not in self._objects_in:
+                    parts = batches.levels_under([other.get()], 3)
+                    records = (part for part in parts if batches.is_a_record_class(type(part[0])))
+                    self._objects_in[other] = {id(one) for part in records for one in part}
+                if self._objects_in[other] and not self._objects_in[other].isdisjoint(map(id, items)):
+                    return True
+        return False
 
     def encode(self, value: Any) -> Saved:
         cls = type(value)
@@ -103,8 +129,8 @@ class Encoder:
             self._alive.append(value)
             node: Node = {}
             self.nodes.append(node)
-            if id(value) in self.packer.numbers:
-                node.update({"kind": "member", "number": self.packer.numbers[id(value)]})
+            if (number := self.packer.numbering.of(value)) != ABSENT:
+                node.update({"kind": "member", "number": number})
             else:
                 self._fill(node, value)
         return [index]
