@@ -86,7 +86,10 @@ class PositionRecorder:
     def _position(self, draws: TrackedIterator, count: int) -> SavedPosition:
         at = draws.position(count)
         records = [(index, self._states(states), at.strides.get(index)) for index, states in at.records.items()]
-        return {"count": at.count, "first": at.first, "last": at.last, "records": records, "lossy": at.is_lossy}
+        saved = SavedPosition(count=at.count, first=at.first, last=at.last, records=records, lossy=at.is_lossy)
+        if bookmarks := draws.bookmarks(count):
+            saved["bookmarks"] = self.encoder.variable("a loader", bookmarks)
+        return saved
 
     def _entry(self, entry: Entry, frame: Frame, variables: Mapping[str, object]) -> EntryRecord:
         record = EntryRecord(
@@ -194,7 +197,8 @@ class PositionRecorder:
                     "loader again first"
                 )
             passes = [(self._states({} if is_plain else old.random), old.drawn) for old in rng.loaders.history(loader)]
-            found[origin] = WorkersRecord(was_running, passes)
+            bookmarks = None if is_plain else rng.catching_up.bookmarks_of_passes(loader)
+            found[origin] = WorkersRecord(was_running, passes, self.encoder.variable("a loader", bookmarks))
         for loader in list(rng.loaders.unordered):
             name = tracked.origin.rpartition("#")[2] if (tracked := self._registry.of(loader)) else "DataLoader"
             self.encoder.problems.append(

@@ -101,6 +101,7 @@ class WorkersRecord(Struct):
 
     was_running: bool
     passes: list[tuple[SavedStates, int]]
+    bookmarks: Saved = None  # the way to the ends of the latest passes
 
 
 class SetUpRecord(Struct):

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import gc
 import itertools
+import re
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .._state.objects import kinds, members
+from .._state.objects import kinds, members, values
 from .._state.objects.kinds import Kind
 from .._state.objects.looking import is_a
 from . import lengths, loaders
@@ -28,6 +29,13 @@ _SIMPLE_SOURCES: tuple[Iterable[object], ...] = (
     set(),
 )
 _SIMPLE = {type(iter(source)) for source in _SIMPLE_SOURCES} | {itertools.count, itertools.product, itertools.repeat}
+# The frameworks' iterators that hand on each batch, and keep none but the next.
+_HANDING_ON = re.compile(
+    r"accelerate\.data_loader:DataLoaderShard\.__iter__"
+    r"|(lightning\.pytorch|pytorch_lightning)\.(loops\.fetchers|utilities\.combined_loader):.*"
+    r"|keras\.src\.(trainers\.epoch_iterator|backend\.torch\.trainer):(Torch)?EpochIterator.*"
+    r"|interruptible_kernel\._frameworks\..*:_Batches"
+)
 
 
 class Proxy:
@@ -52,6 +60,24 @@ def fixed_parts(iterator: Any) -> list[object] | None:
     flat = [part for item in referents for part in (item if type(item) is tuple else [item])]
     inner = [fixed_parts(part) for part in flat if hasattr(type(part), "__next__")]
     return None if None in inner else [iterator, *(part for parts in inner for part in parts or ())]
+
+
+def passed_on(iterator: Any, depth: int = 0) -> list[object]:
+    """The loaders' iterators whose batches come through it with no code that looks at them."""
+    if loaders.is_loader_iterator(iterator):
+        return [iterator]
+    held: Iterable[object] = ()
+    if type(iterator) is types.GeneratorType and iterator.gi_frame:
+        name = f"{iterator.gi_frame.f_globals.get('__name__')}:{iterator.gi_code.co_qualname}"
+        if _is_progress_bar(iterator) or _HANDING_ON.fullmatch(name):
+            held = loaders.referents(iterator)
+    elif type(iterator) in TRANSPARENT:
+        held = gc.get_referents(iterator)
+    elif _HANDING_ON.fullmatch(values.name_of(type(iterator))):
+        held = members.attributes(iterator).values()
+    flat = [part for item in held for part in (item if type(item) in (tuple, list) else [item])]  # type: ignore[attr-defined]
+    inner = [part for part in flat if hasattr(type(part), "__next__") and depth < 8]
+    return list({id(one): one for part in inner for one in passed_on(part, depth + 1)}.values())
 
 
 def _is_over_data(iterator: object) -> bool:

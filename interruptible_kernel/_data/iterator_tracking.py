@@ -27,7 +27,7 @@ from .._state.objects import user_code
 from .._state.objects.looking import is_a
 from .._state.objects.randomness import States
 from . import loaders
-from .iterables import TRANSPARENT, Proxy, fixed_parts, is_untouched, may_be_state
+from .iterables import TRANSPARENT, Proxy, fixed_parts, is_untouched, may_be_state, passed_on
 from .rng import RandomState
 
 _MOST_RECORDS = 512
@@ -47,6 +47,7 @@ class IteratorPosition:
     last: int | None = None
     item: Any = None  # the latest, which stays in memory only
     is_lossy: bool = False  # drawing again cannot repeat it: its own state has to be saved
+    bookmarks: bytes | None = None  # of the loaders that it draws from
 
 
 class TrackedIterator:
@@ -96,6 +97,11 @@ class TrackedIterator:
             self.count, dict(self._records), dict(self._strides), self._first, last, self._last, self.is_lossy
         )
 
+    def bookmarks(self, count: int) -> bytes | None:
+        if self._is_predictable and not self._rng.loaders.bookmarked:
+            return None
+        return self._rng.catching_up.bookmarks(passed_on(self.get()), count, self.count)
+
     def follow(self, position: IteratorPosition) -> None:
         self.differs |= max(self.count, self.head_start.count) > position.count
         if self._following is None and self.count <= position.count:
@@ -109,6 +115,10 @@ class TrackedIterator:
         try:
             if self.count == 0 and count:
                 self.draw()
+            wanted = self._following
+            # Skipped batches are None, which a statement that runs again must not be given.
+            if wanted and wanted.bookmarks and self.count < count >= wanted.count - 1 and not self.differs:
+                self._rng.catching_up.skip_ahead(passed_on(self.get()), wanted.bookmarks, (self.count, count))
             skippable = self._skippable() if count - self.count > 2 else None
             if skippable:
                 with loaders.skipping(skippable):

@@ -54,9 +54,13 @@ def dataset_of(iterator: object) -> object:
 def has_fixed_order(iterator: object) -> bool:
     """Whether the whole pass is decided by the time of its first batch."""
     sampler = getattr(iterator, "_index_sampler", None)
-    if type(sampler) is data.BatchSampler:
+    if type(sampler) is data.BatchSampler or (_is_torchdatas(sampler) and is_a(sampler, data.BatchSampler)):
         sampler = sampler.sampler
-    return type(sampler) in _STOCK_SAMPLERS
+    return type(sampler) in _STOCK_SAMPLERS or _is_torchdatas(sampler)
+
+
+def _is_torchdatas(sampler: object) -> bool:
+    return type(sampler).__module__ == "torchdata.stateful_dataloader.sampler"
 
 
 def is_deterministic(dataset: object, collate: object) -> bool:

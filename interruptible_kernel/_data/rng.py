@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +10,8 @@ import torch
 from .._state.object_registry import ObjectRegistry
 from .._state.objects import kinds, randomness
 from .._state.objects.randomness import Probe, States
-from . import loaders
-from .loader_watch import LoaderWatch, Pass
+from .catching_up import CatchingUp
+from .loader_watch import LoaderWatch
 from .loaders import Loader
 
 _WORKERS = "workers of "
@@ -23,7 +22,7 @@ class RandomState:
 
     def __init__(self, registry: ObjectRegistry) -> None:
         self.loaders = LoaderWatch(self._generator_states)
-        self.earlier_passes: dict[str, tuple[bool, list[Pass]]] = {}  # from a checkpoint, by the loader's origin
+        self.catching_up = CatchingUp(self.loaders, self.generators, self.note_progress)
         self.on_progress: Callable[[int, int], None] | None = None  # of catching up
         self._registry = registry
         self._probes: dict[str, Probe] = {}
@@ -57,8 +56,8 @@ class RandomState:
 
     def restore(self, states: States) -> None:
         for name, count in states.items():
-            if name.startswith(_WORKERS):
-                self._repeat_passes(name.removeprefix(_WORKERS), int(count))
+            if name.startswith(_WORKERS) and (tracked := self._registry.at(origin := name.removeprefix(_WORKERS))):
+                self.catching_up.to_the_end_of(tracked.get(), origin, int(count))
         randomness.restore(states, self.generators())
 
     def reaches_weights(self, roots: dict[str, object]) -> bool:
@@ -78,34 +77,3 @@ class RandomState:
             latest[name] = reading, states[name]
         self._latest = latest
         return states
-
-    def _repeat_passes(self, origin: str, count: int) -> None:
-        """Bring persistent workers to where `count` passes left them."""
-        tracked = self._registry.at(origin)
-        loader = tracked.get() if tracked else None
-        if loader is None or origin not in self.earlier_passes or not getattr(loader, "persistent_workers", False):
-            return
-        _, passes = self.earlier_passes[origin]
-        begun = len(self.loaders.passes.get(loader, ()))
-        if begun >= count:
-            return
-        if loaders.is_deterministic(loader.dataset, loader.collate_fn):
-            iter(loader)  # a later pass draws one random number fewer than the first
-            self.loaders.passes[loader] = [Pass(old.random, old.drawn) for old in passes[:count]]
-            return
-        total = sum(old.drawn for old in passes[begun:count])
-        progress = itertools.count(1)
-        for old in passes[begun:count]:
-            randomness.restore(old.random, self.generators())
-            for _ in itertools.islice(iter(loader), old.drawn):
-                self.note_progress(next(progress), total)
-
-    def prepare_workers(self, loader: Loader, origin: str) -> None:
-        """Before a resume: have the loader's workers running if and only if they were when the run began."""
-        was_running, _ = self.earlier_passes[origin]
-        iterator = loaders.persistent_iterator(loader)
-        if iterator is not None and not was_running:
-            loader._iterator = None
-        elif iterator is None and was_running:
-            iter(loader)
-            del self.loaders.passes[loader]

@@ -8,6 +8,7 @@ from typing import Any
 from .._checkpoint import device_record, logs
 from .._checkpoint.reading import SavedState
 from .._checkpoint.schema import LoopRecord, SeenRecord
+from .._data.catching_up import EarlierPasses
 from .._data.iterator_tracking import IteratorPosition
 from .._data.loader_watch import Pass
 from .._devices import backends
@@ -74,9 +75,9 @@ class ReplayState:
         rng = self._trace.rng
         for origin, saved in self.saved_state.record.workers.items():
             passes = [Pass(self.saved_state.states(states), drawn) for states, drawn in saved.passes]
-            rng.earlier_passes[origin] = saved.was_running, passes
+            rng.catching_up.earlier[origin] = EarlierPasses(saved.was_running, passes, self.decoded(saved.bookmarks))
             if (tracked := self._registry.at(origin)) and getattr(tracked.get(), "persistent_workers", False):
-                rng.prepare_workers(tracked.get(), origin)
+                rng.catching_up.prepare(tracked.get(), origin)
 
     def temporary_folders(self) -> SavedFolders:
         return dict(self._decoder.decode(self.saved_state.record.temporary))
@@ -128,9 +129,9 @@ class ReplayState:
     def position(self, saved: SavedPosition) -> IteratorPosition:
         records = {index: self.saved_state.states(states) for index, states, _ in saved["records"]}
         strides = {index: tuple(stride) for index, _, stride in saved["records"] if stride}
-        return IteratorPosition(
-            saved["count"], records, strides, saved["first"], saved["last"], is_lossy=saved.get("lossy", False)
-        )
+        position = IteratorPosition(saved["count"], records, strides, saved["first"], saved["last"])
+        position.is_lossy, position.bookmarks = saved.get("lossy", False), self.decoded(saved.get("bookmarks"))
+        return position
 
     def check_fit(self, frames: list[Frame]) -> None:
         self._resolve_variables(frames)
@@ -171,6 +172,7 @@ class ReplayState:
         # Before the variables: a generator object may now stand for a later one that the run made.
         states = self.saved_state.states(self.saved_state.record.random)
         self._trace.rng.restore(states)
+        self._trace.rng.catching_up.finish()
         self.restorer.has_caught_up = True
         resolved = self._restored = self._resolve_variables(frames)
         for loop, saved in loops.items():

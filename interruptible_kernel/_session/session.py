@@ -317,6 +317,7 @@ class Session:
             trace.loaders.end_workers(
                 [draws.inner() for draws in kept if draws and draws.inner], at_once=state is State.failed
             )
+        trace.loaders.bookmarked.clear()
         self.monitor.close()
         self.saver.close(state, self.status.clock.elapsed)
         for part in (self._checkpointer, self._safe_points, self._collector, self.status.progress, self._tracer):

@@ -171,7 +171,15 @@ def restore_protocol(restorer: Restorer, index: int, node: Node, live: object, p
         state = restorer.resolve(node["state"], MISSING, f"{path}.state_dict()")
         # The attributes again, since load_state_dict() may reset those that it knows nothing of.
         restorer.writes += [lambda: restorer.report.load_state(live, state, path), *of_fields]
+        if kinds.is_dataset(live):
+            restorer.writes.append(functools.partial(_drop_other_attributes, live, node))
     return live
+
+
+def _drop_other_attributes(dataset: object, node: Node) -> None:
+    """Its load_state_dict() may have noted where to start, and the next pass would then start there too."""
+    for name in members.parts(dataset, Kind.PROTOCOL).keys() - node["fields"].keys():
+        members.delete_attribute(dataset, name)
 
 
 def restore_opaque(restorer: Restorer, index: int, node: Node, live: object, path: str) -> object:

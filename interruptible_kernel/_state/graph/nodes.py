@@ -33,6 +33,7 @@ class SavedPosition(TypedDict):
     last: int | None
     records: list[tuple[int, SavedStates, tuple[int, ...] | None]]
     lossy: NotRequired[bool]
+    bookmarks: NotRequired[Saved]
     source: NotRequired[Saved]
     opened: NotRequired[SavedStates]
 

@@ -1,0 +1,169 @@
+"""Brings loaders' workers to where they were: by their bookmarks where those hold, and else by loading again."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .. import _log
+from .._state.objects import randomness
+from . import loaders
+from .bookmarks import plain, workers
+from .bookmarks.log import Routes
+from .loader_watch import LoaderWatch, Pass
+from .loaders import Loader
+
+
+@dataclass
+class EarlierPasses:
+    """What a checkpoint has of one loader's persistent workers."""
+
+    was_running: bool
+    passes: list[Pass]
+    bookmarks: bytes | None
+
+
+class CatchingUp:
+    """Also gives a checkpoint the bookmarks."""
+
+    def __init__(
+        self, watch: LoaderWatch, generators: Callable[[], dict[str, Any]], on_progress: Callable[[int, int], None]
+    ) -> None:
+        self.earlier: dict[str, EarlierPasses] = {}  # by the loader's origin
+        self._watch, self._generators, self._on_progress = watch, generators, on_progress
+        self._origins: weakref.WeakKeyDictionary[Loader, str] = weakref.WeakKeyDictionary()
+        watch.before_start = self._make_up
+
+    def bookmarks(self, iterators: Sequence[Any], count: int, drawn: int) -> bytes | None:
+        """For the way to item `count` of something that draws from these iterators, and has given `drawn` items."""
+        found: list[object] = []
+        for iterator in iterators:
+            known = self._watch.bookmarked.get(iterator)
+            # A wrapper may be one batch ahead. If it is more, it drops or gathers batches, and the counts say nothing.
+            is_in_step = loaders.position(iterator) <= drawn + 1
+            routes = known.routes_into_the_pass(iterator, drawn - count + 2) if known and is_in_step else []
+            found.append(routes if any(routes) else None)
+        return plain.dumps(found) if any(found) else None
+
+    def bookmarks_of_passes(self, loader: Loader) -> bytes | None:
+        iterator = loaders.persistent_iterator(loader)
+        known = None if iterator is None else self._watch.bookmarked.get(iterator)
+        if not isinstance(known, workers.Workers) or known.passes != len(self._watch.passes[loader]):
+            return None
+        return plain.dumps((iterator._base_seed, known.routes_to_the_ends(iterator)))
+
+    def skip_ahead(self, iterators: Sequence[Any], bookmarks: bytes, progress: tuple[int, int]) -> None:
+        """After this, the batches before the bookmarks cost nothing, and are None."""
+        saved = plain.loads(bookmarks)
+        for iterator, routes in zip(iterators, saved, strict=True) if len(saved) == len(iterators) else ():
+            if routes and (known := self._watch.bookmarked.get(iterator)):
+                with self._watch.protecting_workers():
+                    repeat = functools.partial(self._repeat_on_a_copy, iterator)
+                    known.skip_ahead(iterator, routes, lambda: self._on_progress(*progress), repeat)
+                self._watch.note_workers(iterator)
+
+    def prepare(self, loader: Loader, origin: str) -> None:
+        """Before a resume: have the loader's workers running if and only if they were when the run began."""
+        was_running = self.earlier[origin].was_running
+        iterator = loaders.persistent_iterator(loader)
+        if iterator is not None and not was_running:
+            loader._iterator = None
+        elif iterator is None and was_running:
+            iter(loader)
+            del self._watch.passes[loader]
+
+    def to_the_end_of(self, loader: Any, origin: str, count: int) -> None:
+        """Bring persistent workers to where `count` passes left them, unless a bookmark may soon take them further."""
+        watch = self._watch
+        if origin not in self.earlier or not getattr(loader, "persistent_workers", False):
+            return
+        passes, begun = self.earlier[origin].passes, len(watch.history(loader))
+        if begun >= count:
+            return
+        if loaders.is_deterministic(loader.dataset, loader.collate_fn):
+            iter(loader)  # a later pass draws one random number fewer than the first
+        else:
+            watch.behind.setdefault(loader, begun)
+            self._origins[loader] = origin
+        watch.passes[loader] = [Pass(old.random, old.drawn) for old in passes[:count]]
+        if all(end <= count for end in self._routes(origin)[1]):
+            self._make_up(loader)
+
+    def finish(self) -> None:
+        for loader in list(self._watch.behind):
+            self._make_up(loader)
+        for earlier in self.earlier.values():
+            earlier.bookmarks = None
+
+    def _routes(self, origin: str) -> tuple[int, dict[int, Routes]]:
+        earlier = self.earlier[origin]
+        return plain.loads(earlier.bookmarks) if earlier.bookmarks and not earlier.was_running else (0, {})
+
+    def _make_up(self, loader: Loader) -> None:
+        """The passes that the workers are behind by."""
+        watch = self._watch
+        if (made := watch.behind.pop(loader, None)) is None:
+            return
+        passes, (seed, routes) = watch.passes.pop(loader), self._routes(self._origins[loader])
+        with self._keeping_the_random_state():
+            if end := max((end for end in routes if made < end <= len(passes)), default=0):
+                made = end if self._start_at(loader, seed, routes[end], passes[:end]) else 0
+            if made:
+                watch.passes[loader] = passes[:made]
+            self._repeat(passes[made:], lambda: iter(loader))
+
+    def _start_at(self, loader: Loader, seed: int, routes: Routes, passes: list[Pass]) -> bool:
+        if (earlier := loaders.persistent_iterator(loader)) is not None:
+            earlier._shutdown_workers()
+        loader._iterator = None
+        if len(routes) != loader.num_workers or not workers.can_have_bookmarks(loader):
+            return False
+        with _log.ignoring((AttributeError, TypeError), "starting workers for a bookmark"):
+            iterator = self._watch.start_workers(loader, lambda one: workers.start_with(one, seed, ()))
+            known = self._watch.bookmarked.get(iterator)
+            if isinstance(known, workers.Workers) and known.go_to_the_end(
+                iterator, routes, lambda: self._on_progress(0, 1)
+            ):
+                loader._iterator, iterator._num_yielded, known.passes = iterator, passes[-1].drawn, len(passes)
+                return True
+            iterator._shutdown_workers()
+        return False
+
+    def _repeat(self, passes: Sequence[Pass], start: Callable[[], Iterator[object]]) -> None:
+        total, progress = sum(old.drawn for old in passes), itertools.count(1)
+        for old in passes:
+            randomness.restore(old.random, self._generators())
+            for _ in itertools.islice(start(), old.drawn):
+                self._on_progress(next(progress), total)
+
+    def _repeat_on_a_copy(self, iterator: object, stand_in: Any) -> None:
+        """The passes before the one that the iterator is in. Its sampler is in use, and must not be disturbed."""
+
+        def start() -> Any:
+            if stand_in._iterator is None:
+                stand_in._iterator = stand_in._get_iterator()
+            else:
+                stand_in._iterator._reset(stand_in)
+            return stand_in._iterator
+
+        shared = {id(one): one for one in (stand_in.dataset, *self._generators().values())}
+        with _log.ignoring(Exception, "copying a sampler"):
+            vars(stand_in).update(copy.deepcopy({name: vars(stand_in)[name] for name in _SAMPLERS}, shared))
+        passes = (one for loader, one in self._watch.passes.items() if loaders.persistent_iterator(loader) is iterator)
+        with self._keeping_the_random_state():
+            self._repeat(next(passes)[:-1], start)
+
+    @contextlib.contextmanager
+    def _keeping_the_random_state(self) -> Iterator[None]:
+        states = randomness.capture(self._generators())
+        yield
+        randomness.restore(states, self._generators())
+
+
+_SAMPLERS = ("sampler", "batch_sampler")
