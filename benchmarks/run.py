@@ -13,6 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import loaders
+
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "tests"))
 
@@ -119,25 +121,7 @@ def dataset(kernel):
 
 
 def catching_up(kernel):
-    cell = (
-        "for i, (x, y) in enumerate(loader):\n    model(x).sum().backward(); opt.step()\n    if i >= 8999: "
-        "ik.get().stop()"
-    )
-    for workers in (0, 2):
-        kernel.must(f"make_slow_loader({workers})")
-        kernel.run(f"%%train slow --every off\n{cell}")
-        path = kernel.value("str(ik.get().checkpoint)")
-
-        def resume():
-            began = time.perf_counter()
-            assert "exact." in kernel.run(f"%%train slow --from {path}\n{cell}").text
-            return time.perf_counter() - began
-
-        loading = "for _ in itertools.islice(loader, 9000): pass"
-        show(
-            f"Catching up to batch 9,000, {workers} workers",
-            in_turn(1 if workers else 3, ours=resume, loading=lambda: timed(kernel, "", loading)),
-        )
+    loaders.catching_up(kernel, in_turn, show)
 
 
 def starting(kernel):

@@ -15,7 +15,7 @@ import psutil
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import interruptible_kernel as ik
 
@@ -52,21 +52,6 @@ def lightning_step():
     began = time.perf_counter()
     trainer.fit(Module(), DataLoader(loader, None))
     return (time.perf_counter() - began) / len(loader)
-
-
-class Slow(Dataset):
-    def __len__(self):
-        return 10_000
-
-    def __getitem__(self, index):
-        time.sleep(0.0005)
-        return torch.full([64], index / 1e4), 0
-
-
-def make_slow_loader(workers):
-    global loader
-    make_model(48, 1)
-    loader = DataLoader(Slow(), 1, shuffle=True, num_workers=workers)
 
 
 def memory():

@@ -16,8 +16,11 @@ from .._state.objects import randomness
 from . import loaders
 from .bookmarks import plain, workers
 from .bookmarks.log import Routes
+from .bookmarks.workers import Workers
 from .loader_watch import LoaderWatch, Pass
 from .loaders import Loader
+
+_SAMPLERS = ("sampler", "batch_sampler")
 
 
 @dataclass
@@ -38,6 +41,7 @@ class CatchingUp:
         self.earlier: dict[str, EarlierPasses] = {}  # by the loader's origin
         self._watch, self._generators, self._on_progress = watch, generators, on_progress
         self._origins: weakref.WeakKeyDictionary[Loader, str] = weakref.WeakKeyDictionary()
+        self._idle: weakref.WeakKeyDictionary[Loader, Any] = weakref.WeakKeyDictionary()  # their iterators
         watch.before_start = self._make_up
 
     def bookmarks(self, iterators: Sequence[Any], count: int, drawn: int) -> bytes | None:
@@ -54,7 +58,7 @@ class CatchingUp:
     def bookmarks_of_passes(self, loader: Loader) -> bytes | None:
         iterator = loaders.persistent_iterator(loader)
         known = None if iterator is None else self._watch.bookmarked.get(iterator)
-        if not isinstance(known, workers.Workers) or known.passes != len(self._watch.passes[loader]):
+        if not isinstance(known, Workers) or known.passes != len(self._watch.passes[loader]):
             return None
         return plain.dumps((iterator._base_seed, known.routes_to_the_ends(iterator)))
 
@@ -92,8 +96,11 @@ class CatchingUp:
             watch.behind.setdefault(loader, begun)
             self._origins[loader] = origin
         watch.passes[loader] = [Pass(old.random, old.drawn) for old in passes[:count]]
-        if all(end <= count for end in self._routes(origin)[1]):
+        seed, routes = self._routes(origin)
+        if all(end <= count for end in routes):
             self._make_up(loader)
+        elif not begun and loader not in self._idle:  # now, before later statements change the dataset
+            self._idle[loader] = self._start_idle(loader, seed)
 
     def finish(self) -> None:
         for loader in list(self._watch.behind):
@@ -114,6 +121,7 @@ class CatchingUp:
         with self._keeping_the_random_state():
             if end := max((end for end in routes if made < end <= len(passes)), default=0):
                 made = end if self._start_at(loader, seed, routes[end], passes[:end]) else 0
+            self._idle.pop(loader, None)
             if made:
                 watch.passes[loader] = passes[:made]
             self._repeat(passes[made:], lambda: iter(loader))
@@ -122,18 +130,24 @@ class CatchingUp:
         if (earlier := loaders.persistent_iterator(loader)) is not None:
             earlier._shutdown_workers()
         loader._iterator = None
-        if len(routes) != loader.num_workers or not workers.can_have_bookmarks(loader):
-            return False
-        with _log.ignoring((AttributeError, TypeError), "starting workers for a bookmark"):
-            iterator = self._watch.start_workers(loader, lambda one: workers.start_with(one, seed, ()))
-            known = self._watch.bookmarked.get(iterator)
-            if isinstance(known, workers.Workers) and known.go_to_the_end(
-                iterator, routes, lambda: self._on_progress(0, 1)
-            ):
-                loader._iterator, iterator._num_yielded, known.passes = iterator, passes[-1].drawn, len(passes)
-                return True
+        iterator = self._idle.pop(loader) if loader in self._idle else self._start_idle(loader, seed)
+        known = None if iterator is None else self._watch.bookmarked.get(iterator)
+        is_alike = len(routes) == loader.num_workers
+        if isinstance(known, Workers) and is_alike and known.go_to_the_end(iterator, routes, self._check_for_a_stop):
+            loader._iterator, iterator._num_yielded, known.passes = iterator, passes[-1].drawn, len(passes)
+            return True
+        if iterator is not None:
             iterator._shutdown_workers()
         return False
+
+    def _start_idle(self, loader: Loader, seed: int) -> Any:
+        with _log.ignoring((AttributeError, TypeError), "starting workers for a bookmark"):
+            if workers.can_have_bookmarks(loader):
+                return self._watch.start_workers(loader, lambda one: workers.start_with(one, seed, ()))
+        return None
+
+    def _check_for_a_stop(self) -> None:
+        self._on_progress(0, 1)
 
     def _repeat(self, passes: Sequence[Pass], start: Callable[[], Iterator[object]]) -> None:
         total, progress = sum(old.drawn for old in passes), itertools.count(1)
@@ -164,6 +178,3 @@ class CatchingUp:
         states = randomness.capture(self._generators())
         yield
         randomness.restore(states, self._generators())
-
-
-_SAMPLERS = ("sampler", "batch_sampler")

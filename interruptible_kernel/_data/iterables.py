@@ -75,7 +75,7 @@ def passed_on(iterator: Any, depth: int = 0) -> list[object]:
         held = gc.get_referents(iterator)
     elif _HANDING_ON.fullmatch(values.name_of(type(iterator))):
         held = members.attributes(iterator).values()
-    flat = [part for item in held for part in (item if type(item) in (tuple, list) else [item])]  # type: ignore[attr-defined]
+    flat = [part for item in held for part in (item[:64] if is_a(item, tuple | list) else [item])]
     inner = [part for part in flat if hasattr(type(part), "__next__") and depth < 8]
     return list({id(one): one for part in inner for one in passed_on(part, depth + 1)}.values())
 

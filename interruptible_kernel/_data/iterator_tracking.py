@@ -119,6 +119,7 @@ class TrackedIterator:
             # Skipped batches are None, which a statement that runs again must not be given.
             if wanted and wanted.bookmarks and self.count < count >= wanted.count - 1 and not self.differs:
                 self._rng.catching_up.skip_ahead(passed_on(self.get()), wanted.bookmarks, (self.count, count))
+                wanted.bookmarks = None
             skippable = self._skippable() if count - self.count > 2 else None
             if skippable:
                 with loaders.skipping(skippable):

@@ -258,7 +258,7 @@ class Keeper:
 
     def _answer(self, request: Request) -> bytes:
         if request.route is None:
-            return plain.dumps(self._indices if self._is_keeping and self._task <= _MOST_REMEMBERED else None)
+            return plain.dumps(self._indices if self._is_keeping and self._task == len(self._indices) else None)
         answer = Answer.DECLINED
         try:
             route = Route.from_bytes(request.route)

@@ -16,6 +16,7 @@ from .plain import Unknown
 
 _KNOWN = frozenset({"torch", "numpy", *sys.stdlib_module_names})  # they draw from the global generators
 _DRAWS = re.compile("rand|seed|shuffle", re.IGNORECASE)
+_SECONDS_PER_PACKAGE = 0.01  # to search its modules
 
 
 class Libraries:
@@ -47,11 +48,17 @@ class Libraries:
 
     def generators(self) -> dict[str, Any]:
         if self._generators is None:
-            packages = {name.partition(".")[0] for name in self._numbers}
+            packages = self._packages()
             modules = sorted(name for name in list(sys.modules) if name.partition(".")[0] in packages)
             found = (pair for name in modules for pair in _generators_in(name, sys.modules[name], name, 0))
             self._generators = dict(found)
         return self._generators
+
+    def expected_cost(self) -> float:
+        return len(self._packages()) * _SECONDS_PER_PACKAGE
+
+    def _packages(self) -> set[str]:
+        return {name.partition(".")[0] for name in self._numbers}
 
 
 def _is_a_librarys(module: str) -> bool:

@@ -150,7 +150,7 @@ def read(folder: Folder, worker: int) -> list[Route]:
     """The newest first. The worker goes on meanwhile, so a file may end in the middle of a step, or be gone."""
     routes = []
     for path in sorted(Path(folder.path).glob(f"{worker}-*"), reverse=True):
-        with _log.ignoring(OSError, "reading a worker's bookmark"):
+        with _log.ignoring(Exception, "reading a worker's bookmark"):
             if records := _records(path.read_bytes()):
                 route = Route(records[0] and Bookmark(*records[0]), [Step(*one) for one in records[1:]])
                 routes += [route] * bool(route.bookmark is None or route.checked().steps)

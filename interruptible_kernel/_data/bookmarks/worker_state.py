@@ -56,7 +56,7 @@ class WorkerState:
 
     def __init__(self, roots: Mapping[str, object], *, trusts_streams: bool = True) -> None:
         self.streams: list[object] = []  # those with a state_dict()
-        self.expected_cost = 0.0  # seconds, of `sums`
+        self.expected_cost = 0.0  # seconds, of the first bookmark
         self._trusts_streams = trusts_streams
         self._objects: dict[str, object] = {}
         self._paths: dict[int, str] = {}
@@ -66,6 +66,7 @@ class WorkerState:
         self._memory: set[int] = set()
         self._variables: set[tuple[int, str]] = set()
         self._libraries = Libraries()
+        self._has_one_way_parts = False
         self._copied = self._changed_bytes = 0
         self._pending = collections.deque(roots.items())
         while self._pending:
@@ -75,6 +76,7 @@ class WorkerState:
                     raise Unknown("too many objects")
                 self._objects[path], self._paths[id(value)] = value, path
                 self._meet(path, value, kind)
+        self.expected_cost += self._libraries.expected_cost()
 
     def changes(self) -> bytes:
         self._libraries.check()
@@ -105,6 +107,8 @@ class WorkerState:
 
     def undoer(self) -> Callable[[], None]:
         """Puts back the very objects that are there now, which a generator may hold too."""
+        if self._has_one_way_parts:
+            raise Unknown("an object that cannot be turned back")
         readings = [(one, one.read()) for one in self._watched.values()]
 
         def undo() -> None:
@@ -288,6 +292,7 @@ class WorkerState:
             self._watch(path, file.tell, file.seek)
             if is_a(file, io.BytesIO | io.StringIO):
                 self._watch(f"{path}()", file.getvalue, _refuse)
+                self._has_one_way_parts = True
 
     def _meet_iterator(self, path: str, iterator: object) -> None:
         def seek(position: object) -> None:
@@ -297,6 +302,7 @@ class WorkerState:
         if iterator_insides.position(iterator) is None:
             raise Unknown("an iterator whose place cannot be read")
         self._watch(path, lambda: iterator_insides.position(iterator), seek)
+        self._has_one_way_parts = True
 
     def _watch(
         self,
