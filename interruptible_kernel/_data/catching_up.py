@@ -42,17 +42,17 @@ class CatchingUp:
         self._watch, self._generators, self._on_progress = watch, generators, on_progress
         self._origins: weakref.WeakKeyDictionary[Loader, str] = weakref.WeakKeyDictionary()
         self._idle: weakref.WeakKeyDictionary[Loader, Any] = weakref.WeakKeyDictionary()  # their iterators
+        self._steered: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()  # in which pass
         watch.before_start = self._make_up
 
     def bookmarks(self, iterators: Sequence[Any], count: int, drawn: int) -> bytes | None:
         """For the way to item `count` of something that draws from these iterators, and has given `drawn` items."""
         found: list[object] = []
         for iterator in iterators:
-            known = self._watch.bookmarked.get(iterator)
+            known, began = self._watch.bookmarked.get(iterator), drawn - loaders.position(iterator)
             # A wrapper may be one batch ahead. If it is more, it drops or gathers batches, and the counts say nothing.
-            is_in_step = loaders.position(iterator) <= drawn + 1
-            routes = known.routes_into_the_pass(iterator, drawn - count + 2) if known and is_in_step else []
-            found.append(routes if any(routes) else None)
+            routes = known.routes_into_the_pass(iterator, drawn - count + 2) if known and began >= -1 else []
+            found.append((began, loaders.seed_of(iterator), routes) if any(routes) or (routes and began > 0) else None)
         return plain.dumps(found) if any(found) else None
 
     def bookmarks_of_passes(self, loader: Loader) -> bytes | None:
@@ -60,17 +60,26 @@ class CatchingUp:
         known = None if iterator is None else self._watch.bookmarked.get(iterator)
         if not isinstance(known, Workers) or known.passes != len(self._watch.passes[loader]):
             return None
-        return plain.dumps((iterator._base_seed, known.routes_to_the_ends(iterator)))
+        return plain.dumps((loaders.seed_of(iterator), known.routes_to_the_ends(iterator)))
 
-    def skip_ahead(self, iterators: Sequence[Any], bookmarks: bytes, progress: tuple[int, int]) -> None:
+    def skip_ahead(self, iterators: Sequence[Any], bookmarks: bytes, drawn: int, count: int) -> None:
         """After this, the batches before the bookmarks cost nothing, and are None."""
-        saved = plain.loads(bookmarks)
-        for iterator, routes in zip(iterators, saved, strict=True) if len(saved) == len(iterators) else ():
-            if routes and (known := self._watch.bookmarked.get(iterator)):
-                with self._watch.protecting_workers():
-                    repeat = functools.partial(self._repeat_on_a_copy, iterator)
-                    known.skip_ahead(iterator, routes, lambda: self._on_progress(*progress), repeat)
-                self._watch.note_workers(iterator)
+        watch, saved = self._watch, plain.loads(bookmarks)
+        for iterator, entry in zip(iterators, saved, strict=True) if len(saved) == len(iterators) else ():
+            known = watch.bookmarked.get(iterator)
+            if not entry or not known or self._steered.get(iterator) == known.passes:
+                continue
+            (began, seed, routes), self._steered[iterator] = entry, known.passes
+            if drawn - loaders.position(iterator) == began and any(routes):
+                repeat = functools.partial(self._repeat_on_a_copy, iterator)
+                with watch.protecting_workers():
+                    has_held = known.skip_ahead(iterator, routes, lambda: self._on_progress(drawn, count), repeat)
+                watch.note_workers(iterator)
+                if isinstance(known, Workers) and not has_held:
+                    del watch.bookmarked[iterator]
+                    watch.without_bookmarks.update(one for one in [known.original()] if one is not None)
+            elif drawn < began and loaders.seed_of(iterator) != seed and isinstance(known, Workers):
+                known.skip_an_earlier_pass(iterator, began - drawn)
 
     def prepare(self, loader: Loader, origin: str) -> None:
         """Before a resume: have the loader's workers running if and only if they were when the run began."""
@@ -138,6 +147,7 @@ class CatchingUp:
             return True
         if iterator is not None:
             iterator._shutdown_workers()
+            self._watch.without_bookmarks.add(loader)
         return False
 
     def _start_idle(self, loader: Loader, seed: int) -> Any:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dis
+import functools
 import gc
 import itertools
 import re
@@ -71,6 +73,8 @@ def passed_on(iterator: Any, depth: int = 0) -> list[object]:
         name = f"{iterator.gi_frame.f_globals.get('__name__')}:{iterator.gi_code.co_qualname}"
         if _is_progress_bar(iterator) or _HANDING_ON.fullmatch(name):
             held = loaders.referents(iterator)
+        elif _only_yields_its_items(iterator.gi_code, iterator.gi_frame.f_lasti):
+            held = [one for one in loaders.referents(iterator) if hasattr(type(one), "__next__")][-1:]  # innermost
     elif type(iterator) in TRANSPARENT:
         held = gc.get_referents(iterator)
     elif _HANDING_ON.fullmatch(values.name_of(type(iterator))):
@@ -78,6 +82,26 @@ def passed_on(iterator: Any, depth: int = 0) -> list[object]:
     flat = [part for item in held for part in (item[:64] if is_a(item, tuple | list) else [item])]
     inner = [part for part in flat if hasattr(type(part), "__next__") and depth < 8]
     return list({id(one): one for part in inner for one in passed_on(part, depth + 1)}.values())
+
+
+@functools.lru_cache(maxsize=256)
+def _only_yields_its_items(code: types.CodeType, offset: int) -> bool:
+    """Whether it waits at `yield from loader`, or in `for batch in loader: yield batch` with no other use of it."""
+    steps = list(dis.get_instructions(code))
+    yields = (place for place, step in enumerate(steps) if step.opname == "YIELD_VALUE" and step.offset <= offset)
+    at = max(yields, default=0)
+    before = " ".join(step.opname for step in steps[max(0, at - 3) : at])
+    if before.endswith("SEND"):
+        return True
+    names = [name for step in steps if "FAST" in step.opname or "DEREF" in step.opname for name in _names_of(step)]
+    if not re.search(r"FOR_ITER STORE_FAST[ _]LOAD_FAST(_BORROW)?$", before):
+        return False
+    used = {name for step in steps[at - 2 : at] if "FAST" in step.opname for name in _names_of(step)}
+    return len(used) == 1 and names.count(*used) == 2
+
+
+def _names_of(step: dis.Instruction) -> Iterable[str]:
+    return step.argval if is_a(step.argval, tuple) else [step.argval]
 
 
 def _is_over_data(iterator: object) -> bool:

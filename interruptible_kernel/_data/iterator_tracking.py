@@ -115,11 +115,7 @@ class TrackedIterator:
         try:
             if self.count == 0 and count:
                 self.draw()
-            wanted = self._following
-            # Skipped batches are None, which a statement that runs again must not be given.
-            if wanted and wanted.bookmarks and self.count < count >= wanted.count - 1 and not self.differs:
-                self._rng.catching_up.skip_ahead(passed_on(self.get()), wanted.bookmarks, (self.count, count))
-                wanted.bookmarks = None
+            self._follow_bookmarks(count)
             skippable = self._skippable() if count - self.count > 2 else None
             if skippable:
                 with loaders.skipping(skippable):
@@ -152,10 +148,19 @@ class TrackedIterator:
             {id(part): part for part in fixed_parts(self.get()) or () if loaders.is_loader_iterator(part)}.values()
         )
 
-    def _draw_until(self, count: int) -> None:
+    def _follow_bookmarks(self, count: int) -> None:
+        """Only on the way to the last item: skipped batches are None, which no statement must be given."""
+        wanted, starts = self._following, -1
+        while wanted and wanted.bookmarks and self.count < count >= wanted.count - 1 and not self.differs:
+            if starts != self._rng.loaders.starts:  # a generator may begin one pass after another
+                self._rng.catching_up.skip_ahead(passed_on(self.get()), wanted.bookmarks, self.count, count)
+                starts = self._rng.loaders.starts
+            self._draw_until(self.count + 1, count)
+
+    def _draw_until(self, count: int, total: int = 0) -> None:
         while self.count < count:
             self.draw()
-            self._rng.note_progress(self.count, count)
+            self._rng.note_progress(self.count, total or count)
 
     def _skippable(self) -> list[object] | None:
         parts = fixed_parts(self.get()) or []

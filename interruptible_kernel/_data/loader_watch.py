@@ -53,6 +53,8 @@ class LoaderWatch:
         self.on_start: Callable[[Any], object] | None = None
         self.before_start: Callable[[Loader], None] | None = None
         self.bookmarked: weakref.WeakKeyDictionary[object, Workers | OwnStream] = weakref.WeakKeyDictionary()
+        # One of theirs has failed its check, so they have state out of sight, which the next check might miss.
+        self.without_bookmarks: weakref.WeakSet[Loader] = weakref.WeakSet()
         self.behind: weakref.WeakKeyDictionary[Loader, int] = weakref.WeakKeyDictionary()  # the passes really made
         self._capture = capture
 
@@ -138,7 +140,8 @@ class LoaderWatch:
                     replace_item(vars(loader), "worker_init_fn", WorkerProbe(str(self.probe_folder), users_own))
                 )
             workers = None
-            if can_have_bookmarks(loader) and (earlier is None or not loader.persistent_workers):
+            is_trusted = loader not in self.without_bookmarks
+            if is_trusted and can_have_bookmarks(loader) and (earlier is None or not loader.persistent_workers):
                 with _log.ignoring(OSError, "making a folder for bookmarks"):
                     workers = Workers(loader, users_own)
                     undo.enter_context(replace_item(vars(loader), "worker_init_fn", workers.starter))

@@ -43,6 +43,11 @@ def position(iterator: object) -> int:
     return int(getattr(iterator, "_num_yielded", 0))
 
 
+def seed_of(iterator: object) -> int | None:
+    """That of its workers, which tells one pass from another."""
+    return getattr(iterator, "_base_seed", None)
+
+
 def workers_of(iterator: object) -> list[BaseProcess]:
     return list(getattr(iterator, "_workers", ()))
 

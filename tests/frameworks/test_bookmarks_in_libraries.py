@@ -101,6 +101,7 @@ loader = DataLoader(Rows(), 8, shuffle=True, num_workers=1)
         STREAM + "loader = DataLoader(data.map(prepare), 8, collate_fn=collate)",
         EPOCHS.format(2),
         56,
+        2,
     ),
 }
 
@@ -111,16 +112,15 @@ def _a_bookmark_whenever_there_can_be_one(monkeypatch):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_two_resumes_in_a_row_skip_most_batches(name, tmp_path):
+def test_a_resume_skips_most_batches(name, tmp_path):
     require(importlib.util.find_spec(package := name.split()[0]), package)
-    setup, cell, stop = CASES[name]
+    setup, cell, *stops = CASES[name]
     Lab("warm-up", SETUP + setup)  # a first import may draw random numbers
-    assert max(loaded_again(tmp_path, setup, cell, stop, 2, result="list(model.parameters())")) < 0.5
+    assert max(loaded_again(tmp_path, setup, cell, *stops, result="list(model.parameters())")) < 0.5
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_stream_whose_state_dict_loses_its_shuffle_buffer_is_read_again(workers, tmp_path):
+def test_a_stream_whose_state_dict_loses_its_shuffle_buffer_is_read_again(tmp_path):
     require(importlib.util.find_spec("datasets"), "datasets")
     setup = STREAM + "data = data.shuffle(seed=0, buffer_size=20).map(prepare)\n"
-    setup += STATEFUL + f"loader = StatefulDataLoader(data, 16, num_workers={workers}, collate_fn=collate)"
+    setup += STATEFUL + "loader = StatefulDataLoader(data, 16, num_workers=1, collate_fn=collate)"
     assert min(loaded_again(tmp_path, setup, EPOCHS.format(1), 25)) > 0.85

@@ -1,5 +1,7 @@
 """A resume goes straight to its batch where the workers' state is known, and is exact where it is not."""
 
+import contextlib
+import itertools
 import pickle
 import sys
 import tempfile
@@ -7,11 +9,13 @@ import tempfile
 import pytest
 from lab import Lab
 from loading import EPOCH, EPOCHS, SETUP, loaded_again
+from torch.utils.data import DataLoader
 
 from interruptible_kernel._data.bookmarks import keeper, plain
+from interruptible_kernel._data.bookmarks.worker_state import WorkerState
+from interruptible_kernel._data.iterables import passed_on
 
 pytestmark = pytest.mark.slow
-LOADER = "loader = DataLoader(data, 8, shuffle=True, num_workers=2)\n"
 STREAM = """
 class Lines(IterableDataset):
     start = place = 0
@@ -41,12 +45,10 @@ def _a_bookmark_whenever_there_can_be_one(monkeypatch):
 
 @pytest.fixture
 def library(tmp_path, monkeypatch):
-    def install(text):
-        (folder := tmp_path / "site-packages").mkdir()
-        (folder / "augmenter.py").write_text(text)
-        monkeypatch.syspath_prepend(folder)
-
-    yield install
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "augmenter.py").write_text(LIBRARY)
+    monkeypatch.syspath_prepend(folder)
+    yield
     sys.modules.pop("augmenter", None)
 
 
@@ -103,7 +105,7 @@ loader = DataLoader(Rows(), 16, sampler=sampler, num_workers=2, persistent_worke
 val_loader = DataLoader(Rows(), 32, num_workers=1, persistent_workers=True)
 scores = []
 """
-    cell = """for epoch in range(12):
+    cell = """for epoch in range(10):
     sampler.set_epoch(epoch)
     for x, y in loader:
         learn(model, opt, x, y)
@@ -112,88 +114,128 @@ scores = []
         if len(scores) % 5 == 0:
             break
 """
-    assert max(loaded_again(tmp_path, setup, cell, 57, 3, 2, result="model, scores")) < 0.3
+    assert max(loaded_again(tmp_path, setup, cell, 51, 4, result="model, scores")) < 0.3
 
 
-SOURCES = {
-    "a named iterator": (
-        "data = Rows()\n" + LOADER,
-        "it = iter(loader)\nfor _ in range(60):\n    learn(model, opt, *next(it))",
-    ),
-    "a batch sampler that draws as it goes": (
-        "class Episodes:\n    def __iter__(self):\n        for _ in range(60):\n"
-        "            yield np.random.choice(480, 8)\n"
-        "loader = DataLoader(Rows(), batch_sampler=Episodes(), num_workers=3, prefetch_factor=1)",
-        EPOCH,
-    ),
-    "a stream, in the first of two passes": (
-        stream() + "loader = DataLoader(Lines(), 8, num_workers=2, persistent_workers=True)",
-        EPOCHS.format(2),
-    ),
-    "a stream without workers": (stream() + "loader = DataLoader(Lines(), 8)", EPOCHS.format(2)),
-}
-
-
-@pytest.mark.core
-@pytest.mark.parametrize("source", SOURCES)
-def test_a_resume_skips_the_batches_of(source, tmp_path):
-    assert max(loaded_again(tmp_path, *SOURCES[source], 54)) < 0.5
-
-
-def test_a_librarys_own_generator_comes_back(tmp_path, library):
-    library("import random\nclass Source:\n    rng = random.Random()\ndef draw():\n    return Source.rng.random()")
+def test_a_generator_that_repeats_a_loader_skips_its_earlier_passes_too(tmp_path):
     setup = """
-import augmenter
-augmenter.Source.rng.seed(0)
-class Augmented(Rows):
-    seen = 0
-    def noise(self, i):
-        self.seen += 1
-        return augmenter.draw() if self.seen % 110 == 0 else 0
-data = Augmented()
+class Episodes:
+    def __iter__(self):
+        for _ in range(27):
+            yield np.random.choice(480, 16)
+def cycle(loader):
+    while True:
+        for batch in loader:
+            yield batch
+loader = DataLoader(Rows(), batch_sampler=Episodes(), num_workers=1, prefetch_factor=1)
 """
-    assert max(loaded_again(tmp_path, setup + LOADER, EPOCH, 48)) < 0.5
-
-
-LATE = "class Late(Rows):\n    def __init__(self):\n        {}\n    def noise(self, i):\n        {}\ndata = Late()\n"
-HIDDEN = "class Late(Rows):\n    def noise(self, i):\n        os.environ['N'] = str(n := int(os.getenv('N', 0)) + 1)\n"
-HIDDEN += "        return n / 1000 + torch.randn(8)\ndata = Late()\n"
-UNKNOWN = {
-    "a generator": LATE.format("self.g = (n // 220 for n in range(999))", "return next(self.g)") + LOADER,
-    "large data that is written to": LATE.format(
-        "self.big = np.zeros(10**6)", "self.big[-1] += 1\n        return self.big[-1] // 220"
-    )
-    + LOADER,
-    "a library's counter": "import augmenter\n" + LATE.format("pass", "return augmenter.bump()") + LOADER,
-    "state out of sight": HIDDEN + LOADER,
-    "a variable that state_dict leaves out": stream("n = 0", "n += 1", "n // 440")
-    + "loader = DataLoader(Lines(), 8, num_workers=2)",
-    "the same without workers": stream("n = 0", "n += 1", "n // 440") + "loader = DataLoader(Lines(), 8)",
-    "a wrapper that remembers": "data = Rows()\n"
-    + LOADER
-    + "def mixed(batches):\n    old = 0\n    for x, y in batches:\n        yield (old := old + x / 99), y\n"
-    + "loader = mixed(loader)",
-}
+    cell = "it = cycle(loader)\nfor _ in range(56):\n    learn(model, opt, *next(it))"
+    assert max(loaded_again(tmp_path, setup, cell, 52)) < 0.4
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("state", UNKNOWN)
-def test_the_batches_are_loaded_again_for(state, tmp_path, library):
-    library("calls = 0\ndef bump():\n    global calls\n    calls += 1\n    return calls // 220")
-    assert min(loaded_again(tmp_path, UNKNOWN[state], EPOCH, 48)) > 0.85
+@pytest.mark.parametrize("workers", ["", "num_workers=2, persistent_workers=True"], ids=["alone", "in workers"])
+def test_a_stream_goes_to_its_place_and_begins_the_next_pass_at_its_start(workers, tmp_path):
+    setup = stream() + f"loader = DataLoader(Lines(), 16, {workers})"
+    assert max(loaded_again(tmp_path, setup, EPOCHS.format(2), 28)) < 0.5
 
 
-def test_persistent_workers_are_replaced_when_a_bookmark_fails_late_in_the_run(tmp_path):
-    setup = HIDDEN.replace("n / 1000", "(n / 1000 if n > 300 else 0)")
-    setup += LOADER.replace("workers=2", "workers=2, persistent_workers=True")
+HIDDEN = """
+class Hidden(Rows):
+    def noise(self, i):
+        os.environ["SEEN"] = str(seen := int(os.getenv("SEEN", 0)) + 1)
+        return torch.randn(8) + seen / 1000 * (seen > FROM)
+"""
+
+
+@pytest.mark.core
+def test_the_batches_are_loaded_again_where_a_check_fails(tmp_path):
+    setup = HIDDEN + stream("n = 0", "n += 1", "n // 440")  # `n` is not in its state_dict(), and matters only later
+    setup += "FROM = 0\nfirst, second = (DataLoader(data, 16, num_workers=1) for data in (Hidden(), Lines()))"
+    setup += "\nthird = DataLoader(Lines(), 16)"
+    cell = "for (a, y), (b, _), (c, _) in zip(first, second, third):\n    learn(model, opt, a + b + c, y)"
+    assert min(loaded_again(tmp_path, setup, cell, 24)) > 0.85
+
+
+@pytest.mark.core
+def test_persistent_workers_are_replaced_when_a_check_fails_in_a_later_pass(tmp_path):
     # The first pass ends before the hidden count matters, so its bookmark holds, and that of the second does not.
-    setup = setup.replace("n > 300 else 0", "n > 400 else 0")
-    assert min(loaded_again(tmp_path, setup, EPOCHS.format(2), 117)) > 0.85
+    setup = HIDDEN + "FROM = 300\nloader = DataLoader(Hidden(), 16, True, num_workers=2, persistent_workers=True)"
+    assert min(loaded_again(tmp_path, setup, EPOCHS.format(2), 57)) > 0.85
+
+
+def test_no_batch_is_skipped_behind_code_that_uses_it():
+    def repeating(loader):
+        while True:
+            yield from loader
+
+    def passing(loader):
+        for batch in loader:  # noqa: UP028
+            yield batch
+
+    def remembering(loader, seen):
+        for batch in loader:
+            yield batch
+            seen.append(batch)
+
+    def changing(loader):
+        for batch in loader:
+            yield batch + 1
+
+    loader = DataLoader(range(9))
+    harmless = [repeating(loader), enumerate(passing(repeating(loader)))]
+    others = [remembering(loader, []), passing(changing(loader)), itertools.cycle(loader), map(abs, loader)]
+    for iterator in harmless + others:
+        next(iterator)
+    assert [len(passed_on(iterator)) for iterator in harmless + others] == [1, 1, 0, 0, 0, 0]
+
+
+LIBRARY = """
+import random
+class Source:
+    rng = random.Random(0)
+calls = 0
+def count():
+    global calls
+    calls += 1
+"""
+UNKNOWN = {
+    "a generator": ("self.own = (n for n in range(9))", "next(self.own)"),
+    "large data": ("self.own = np.zeros(10**6)", "self.own[-1] += 1"),
+    "a set": ("self.own = set()", "self.own.add(i)"),
+    "a cache": ("self.own = functools.cache(lambda i: random.random())", "self.own(i)"),
+    "a new object": ("pass", "self.own = Data()"),
+    "a view": ("self.data = np.zeros(9)", "self.own = self.data[i:]"),
+    "shared memory": ("self.own = torch.zeros(1).share_memory_()", "self.own += 1"),
+    "a library's counter": ("pass", "augmenter.count()"),
+    "a generator in native code": ("pass", "augmenter.seed(i)"),
+}
+
+
+def data_with(made, each):
+    text = f"class Data:\n    def __init__(self):\n        {made}\n    def __getitem__(self, i):\n        {each}\n"
+    return Lab("data", "import augmenter, functools\naugmenter.seed = random.Random().random\n" + text)["Data()"]
+
+
+@pytest.mark.parametrize("change", UNKNOWN)
+def test_no_bookmark_is_trusted_after_a_change_to(change, library):
+    data = data_with(*UNKNOWN[change])
+    with contextlib.suppress(plain.Unknown):
+        state = WorkerState({"dataset": data})
+        sums = state.sums()
+        data[1], data[2]
+        state.changes()
+        assert state.sums() != sums
+
+
+def test_a_librarys_own_generator_is_found(library):
+    state = WorkerState({"dataset": data_with("pass", "augmenter.Source.rng.random()")})
+    assert state.generators()["augmenter.Source.rng"] is sys.modules["augmenter"].Source.rng
 
 
 def test_other_data_is_still_named(tmp_path):
-    setup = SETUP + "data = Rows()\n" + LOADER
-    Lab(tmp_path, setup).train(EPOCH, stop_at=50)
+    setup = SETUP + "loader = DataLoader(Rows(), 16, shuffle=True, num_workers=1)"
+    Lab(tmp_path, setup).train(EPOCH, stop_at=28)
     lab = Lab(tmp_path, setup.replace("X[i % 128]", "X[i % 127]"))
     lab.train(EPOCH, resume=True)
     assert "gives other data" in lab.said
@@ -201,12 +243,12 @@ def test_other_data_is_still_named(tmp_path):
 
 def test_bookmarks_take_no_more_room_as_the_run_goes_on_and_end_with_it(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    setup = SETUP + "loader = DataLoader(Rows(), 8, num_workers=1, persistent_workers=True)"
+    setup = SETUP + "loader = DataLoader(Rows(), 16, num_workers=1, persistent_workers=True)"
     plain_lab = Lab(tmp_path / "plain", setup)
     plain_lab.run(EPOCHS.format(2))
     expected = plain_lab.digest("list(loader)")
     lab, files = Lab(tmp_path / "run", setup), []
-    lab.plan[110] = lambda: files.extend(tmp_path.glob("bookmarks-*/*"))
+    lab.plan[55] = lambda: files.extend(tmp_path.glob("bookmarks-*/*"))
     lab.train(EPOCHS.format(2))
     assert 0 < len(files) < 10
     assert (lab.digest("list(loader)"), list(tmp_path.glob("bookmarks-*"))) == (expected, [])

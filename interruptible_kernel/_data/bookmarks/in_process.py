@@ -30,6 +30,8 @@ class OwnStream:
     def routes_into_the_pass(self, iterator: Any, margin: int) -> Routes:
         return [log.latest_before(log.read(self._folder, 0), 1, iterator._num_yielded - margin)]
 
-    def skip_ahead(self, iterator: object, routes: Routes, *_: Callable[..., None]) -> None:
+    def skip_ahead(self, iterator: object, routes: Routes, *_: Callable[..., None]) -> bool:
+        """A keeper whose bookmark fails makes no more by itself."""
         if len(routes) == 1 and routes[0]:
             self._keeper.skip_ahead(Route.from_bytes(routes[0]))
+        return True

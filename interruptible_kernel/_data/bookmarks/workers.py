@@ -66,6 +66,7 @@ class Workers:
 
     def __init__(self, loader: Any, users_own: Callable[[int], None] | None) -> None:
         self.passes = 0  # begun so far
+        self.original = weakref.ref(loader)
         self._folder = log.Folder()
         lead, inner = loader.num_workers * loader.prefetch_factor + 4, loader.worker_init_fn
         self.starter = Starter(self._folder.path, loader.persistent_workers, lead, keeper.PATIENCE, users_own, inner)
@@ -109,10 +110,10 @@ class Workers:
 
     def skip_ahead(
         self, iterator: Any, routes: Routes, on_waiting: Callable[[], None], repeat_passes: Callable[[Any], None]
-    ) -> None:
-        """`repeat_passes` takes a copy of the loader through the passes before this one."""
+    ) -> bool:
+        """False if a bookmark has failed. `repeat_passes` takes a copy of the loader through the earlier passes."""
         if len(routes) != len(iterator._workers):
-            return
+            return True
         results: collections.deque[object] = collections.deque()
         alive = [worker for worker, is_alive in enumerate(iterator._workers_status) if is_alive]
         answers = _ask(iterator, dict.fromkeys(alive, Request()), results, on_waiting)
@@ -125,9 +126,17 @@ class Workers:
         answers = _ask(iterator, requests, results, on_waiting)
         if len(answers) != len(requests) or Answer.SPOILT.encode() in answers.values():
             self._begin_again(iterator, [done[worker] for worker in sorted(done)], repeat_passes)
-        else:
-            arrived = {worker: skips[worker] for worker, answer in answers.items() if answer == Answer.ARRIVED.encode()}
-            _answer_here(iterator, arrived, results)
+            return False
+        arrived = {worker: skips[worker] for worker, answer in answers.items() if answer == Answer.ARRIVED.encode()}
+        _answer_here(iterator, arrived, results)
+        return True
+
+    def skip_an_earlier_pass(self, iterator: Any, most: int) -> None:
+        """Its workers end with it, so nothing of it matters. Only batches among the next `most` are skipped."""
+        count = len(iterator._workers)
+        each = (most - len(iterator._task_info)) // count
+        if each > 0 and not (self._loader.persistent_workers or _is_a_stream(iterator)):
+            _answer_here(iterator, dict.fromkeys(range(count), each), collections.deque())
 
     def _tasks_done(self, routes: list[Route]) -> int:
         return _last_step(routes[0]).task + 1 if routes and _last_step(routes[0]).passes == self.passes else 0
