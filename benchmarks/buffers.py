@@ -1,5 +1,7 @@
 """What many small objects cost to save and to restore: replay buffers and histories, beside pickle and `torch.save`."""
 
+from measuring import in_turn, show
+
 SETUP = """
 import collections, dataclasses, io, pickle, tracemalloc
 import numpy as np
@@ -78,7 +80,7 @@ def _first_pause(kernel, name):
     return kernel.value("took, extra")
 
 
-def measure(kernel, in_turn, show):
+def measure(kernel):
     kernel.must(SETUP)
     for name, (count, _, _) in BUFFERS.items():
         size, extras = _fill(kernel, name), []
@@ -109,7 +111,7 @@ def measure(kernel, in_turn, show):
     kernel.must("del buffer")
 
 
-def measure_growth(kernel, in_turn, show):
+def measure_growth(kernel):
     kernel.must(SETUP)
     for name in ("weights", "floats of history", "dicts of history"):
         pauses = {}

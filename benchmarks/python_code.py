@@ -1,5 +1,7 @@
 """Cells that hold plain Python beside their training, as real ones do."""
 
+from measuring import in_turn, show, timed
+
 SETUP = """
 import csv, json, math
 numbers = list(range(1_000_000))
@@ -55,3 +57,13 @@ for epoch in range(1000):
     with torch.no_grad():
         history.append(F.cross_entropy(model(X), Y).item())""",
 }
+
+
+def measure(kernel):
+    kernel.must(SETUP)
+    for title, cell in CELLS.items():
+
+        def seconds(header, cell=cell):
+            return timed(kernel, header, cell, then=TRAINING)
+
+        show(title, in_turn(5, ours=lambda: seconds("%%train"), plain=lambda: seconds("")))

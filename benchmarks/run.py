@@ -13,42 +13,20 @@ import tempfile
 import time
 from pathlib import Path
 
+import buffers
+import loaders
 import python_code
+from measuring import in_turn, show, timed
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "tests"))
 
-import buffers  # noqa: E402
 from kernel import Kernel  # noqa: E402
 
-ROUNDS = 3
 EPOCHS = (
     "for epoch in range({}):\n    for x, y in loader:\n        loss = F.cross_entropy(model(x), y)\n        "
     "opt.zero_grad(); loss.backward(); opt.step()\n"
 )
-
-
-def in_turn(rounds=ROUNDS, **contenders):
-    times = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, measure in contenders.items():
-            times[name].append(measure())
-    return {name: statistics.median(values) for name, values in times.items()}
-
-
-def show(title, times, ours="ours", unit=1e3, name="ms"):
-    others = [
-        f"{other} {value * unit:,.1f} {name} (ours is {times[ours] / value:.3f} times)"
-        for other, value in times.items()
-        if other != ours
-    ]
-    print(f"{title}: {times[ours] * unit:,.1f} {name}", *others, sep="\n    ", flush=True)
-
-
-def timed(kernel, header, cell, then=""):
-    """The seconds that the code under the header takes."""
-    kernel.must(f"{header}\nbegan = time.perf_counter()\n{cell}\ntook = time.perf_counter() - began\n{then}")
-    return kernel.value("took")
 
 
 def steps(kernel):
@@ -62,16 +40,6 @@ def steps(kernel):
         if width == 48 and kernel.value("has_lightning()"):
             contenders["Lightning"] = lambda: kernel.value("lightning_step()")
         show(f"Step, {title}", in_turn(rounds, **contenders), unit=1e6, name="µs")
-
-
-def python(kernel):
-    kernel.must(python_code.SETUP)
-    for title, cell in python_code.CELLS.items():
-
-        def measure(header, cell=cell):
-            return timed(kernel, header, cell, then=python_code.TRAINING)
-
-        show(title, in_turn(5, ours=lambda: measure("%%train"), plain=lambda: measure("")))
 
 
 def checkpoints(kernel):
@@ -129,28 +97,6 @@ def dataset(kernel):
     show("Stall per periodic checkpoint with it", stalls)
     print(f"    reading it, in the background: {proving * 1e3:,.0f} ms")
     kernel.must("del small, large")
-
-
-def catching_up(kernel):
-    cell = (
-        "for i, (x, y) in enumerate(loader):\n    model(x).sum().backward(); opt.step()\n    if i >= 8999: "
-        "ik.get().stop()"
-    )
-    for workers in (0, 2):
-        kernel.must(f"make_slow_loader({workers})")
-        kernel.run(f"%%train slow --every off\n{cell}")
-        path = kernel.value("str(ik.get().checkpoint)")
-
-        def resume():
-            began = time.perf_counter()
-            assert "exact." in kernel.run(f"%%train slow --from {path}\n{cell}").text
-            return time.perf_counter() - began
-
-        loading = "for _ in itertools.islice(loader, 9000): pass"
-        show(
-            f"Catching up to batch 9,000, {workers} workers",
-            in_turn(1 if workers else 3, ours=resume, loading=lambda: timed(kernel, "", loading)),
-        )
 
 
 def starting(kernel):
@@ -236,8 +182,17 @@ def growth(kernel):
 
 
 PARTS = {
-    part.__name__: part
-    for part in (steps, python, checkpoints, dataset, catching_up, starting, latency, loading, growth)
+    "steps": steps,
+    "python": python_code.measure,
+    "checkpoints": checkpoints,
+    "buffers": buffers.measure,
+    "dataset": dataset,
+    "catching_up": loaders.catching_up,
+    "starting": starting,
+    "latency": latency,
+    "loading": loading,
+    "growth": growth,
+    "buffer_growth": buffers.measure_growth,
 }
 
 if __name__ == "__main__":

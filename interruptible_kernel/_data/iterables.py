@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import csv
+import dis
+import functools
 import gc
 import io
 import itertools
+import re
 import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .._state.objects import kinds, members
+from .._state.objects import kinds, members, values
 from .._state.objects.kinds import Kind
 from .._state.objects.looking import is_a
 from . import lengths, loaders
@@ -32,6 +35,13 @@ _SIMPLE_SOURCES: tuple[Iterable[object], ...] = (
 _SIMPLE = {type(iter(source)) for source in _SIMPLE_SOURCES} | {itertools.count, itertools.product, itertools.repeat}
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.StringIO, io.BytesIO)
 _CSV_READER = type(csv.reader(()))
+# The frameworks' iterators that hand on each batch, and keep none but the next.
+_HANDING_ON = re.compile(
+    r"accelerate\.data_loader:DataLoaderShard\.__iter__"
+    r"|(lightning\.pytorch|pytorch_lightning)\.(loops\.fetchers|utilities\.combined_loader):.*"
+    r"|keras\.src\.(trainers\.epoch_iterator|backend\.torch\.trainer):(Torch)?EpochIterator.*"
+    r"|interruptible_kernel\._frameworks\..*:_Batches"
+)
 
 
 class Proxy:
@@ -77,6 +87,46 @@ def as_it_stands(iterator: Iterator[object]) -> Iterator[object]:
     """For another `for` to go on with it. A Python class's `__iter__` may rewind it, or be missing."""
     is_native = type(getattr(type(iterator), "__iter__", None)) is types.WrapperDescriptorType
     return iterator if is_native else map(next, itertools.repeat(iterator))
+
+
+def passed_on(iterator: Any, depth: int = 0) -> list[object]:
+    """The loaders' iterators whose batches come through it with no code that looks at them."""
+    if loaders.is_loader_iterator(iterator):
+        return [iterator]
+    held: Iterable[object] = ()
+    if type(iterator) is types.GeneratorType and iterator.gi_frame:
+        name = f"{iterator.gi_frame.f_globals.get('__name__')}:{iterator.gi_code.co_qualname}"
+        if _is_progress_bar(iterator) or _HANDING_ON.fullmatch(name):
+            held = loaders.referents(iterator)
+        elif _only_yields_its_items(iterator.gi_code, iterator.gi_frame.f_lasti):
+            held = [one for one in loaders.referents(iterator) if hasattr(type(one), "__next__")][-1:]  # innermost
+    elif type(iterator) in TRANSPARENT:
+        held = gc.get_referents(iterator)
+    elif _HANDING_ON.fullmatch(values.name_of(type(iterator))):
+        held = members.attributes(iterator).values()
+    flat = [part for item in held for part in (item[:64] if is_a(item, tuple | list) else [item])]
+    inner = [part for part in flat if hasattr(type(part), "__next__") and depth < 8]
+    return list({id(one): one for part in inner for one in passed_on(part, depth + 1)}.values())
+
+
+@functools.lru_cache(maxsize=256)
+def _only_yields_its_items(code: types.CodeType, offset: int) -> bool:
+    """Whether it waits at `yield from loader`, or in `for batch in loader: yield batch` with no other use of it."""
+    steps = list(dis.get_instructions(code))
+    yields = (place for place, step in enumerate(steps) if step.opname == "YIELD_VALUE" and step.offset <= offset)
+    at = max(yields, default=0)
+    before = " ".join(step.opname for step in steps[max(0, at - 3) : at])
+    if before.endswith("SEND"):
+        return True
+    names = [name for step in steps if "FAST" in step.opname or "DEREF" in step.opname for name in _names_of(step)]
+    if not re.search(r"FOR_ITER STORE_FAST[ _]LOAD_FAST(_BORROW)?$", before):
+        return False
+    used = {name for step in steps[at - 2 : at] if "FAST" in step.opname for name in _names_of(step)}
+    return len(used) == 1 and names.count(*used) == 2
+
+
+def _names_of(step: dis.Instruction) -> Iterable[str]:
+    return step.argval if is_a(step.argval, tuple) else [step.argval]
 
 
 def _is_over_data(iterator: object) -> bool:

@@ -27,7 +27,7 @@ from .._state.objects import user_code
 from .._state.objects.looking import is_a
 from .._state.objects.randomness import States
 from . import loaders
-from .iterables import TRANSPARENT, Proxy, fixed_parts, is_untouched, may_be_state, uses_no_random_numbers
+from .iterables import TRANSPARENT, Proxy, fixed_parts, is_untouched, may_be_state, passed_on, uses_no_random_numbers
 from .rng import RandomState
 
 _MOST_RECORDS = 512
@@ -49,6 +49,7 @@ class IteratorPosition:
     last: int | None = None
     item: Any = None  # the latest, which stays in memory only
     is_lossy: bool = False  # drawing again cannot repeat it: its own state has to be saved
+    bookmarks: bytes | None = None  # of the loaders that it draws from
 
 
 class TrackedIterator:
@@ -107,6 +108,11 @@ class TrackedIterator:
             self.count, dict(self._records), dict(self._strides), self._first, last, self._last, self.is_lossy
         )
 
+    def bookmarks(self, count: int) -> bytes | None:
+        if self._is_predictable and not self._rng.loaders.bookmarked:
+            return None
+        return self._rng.catching_up.bookmarks(passed_on(self.get()), count, self.count)
+
     def follow(self, position: IteratorPosition) -> None:
         self.differs |= max(self.count, self.head_start.count) > position.count
         if self._following is None and self.count <= position.count:
@@ -120,6 +126,7 @@ class TrackedIterator:
         try:
             if self.count == 0 and count:
                 self.draw()
+            self._follow_bookmarks(count)
             skippable = self._skippable() if count - self.count > 2 else None
             if skippable:
                 with loaders.skipping(skippable):
@@ -152,10 +159,19 @@ class TrackedIterator:
             {id(part): part for part in fixed_parts(self.get()) or () if loaders.is_loader_iterator(part)}.values()
         )
 
-    def _draw_until(self, count: int) -> None:
+    def _follow_bookmarks(self, count: int) -> None:
+        """Only on the way to the last item: skipped batches are None, which no statement must be given."""
+        wanted, starts = self._following, -1
+        while wanted and wanted.bookmarks and self.count < count >= wanted.count - 1 and not self.differs:
+            if starts != self._rng.loaders.starts:  # a generator may begin one pass after another
+                self._rng.catching_up.skip_ahead(passed_on(self.get()), wanted.bookmarks, self.count, count)
+                starts = self._rng.loaders.starts
+            self._draw_until(self.count + 1, count)
+
+    def _draw_until(self, count: int, total: int = 0) -> None:
         while self.count < count:
             self.draw()
-            self._rng.note_progress(self.count, count)
+            self._rng.note_progress(self.count, total or count)
 
     def _skippable(self) -> list[object] | None:
         parts = fixed_parts(self.get()) or []
