@@ -11,6 +11,7 @@ from pathlib import Path
 from .._control.goal import Goal, goal_of, is_validation
 from .._control.status import Curve
 from .._metrics.history import MOST_CURVES, Series, read_rows
+from .._metrics.redundant import RedundantCurves
 from .._store.attempts import METRICS, Attempt
 
 
@@ -22,9 +23,10 @@ class Figures:
     series: dict[str, Series] = field(default_factory=dict)
     lowest: dict[str, tuple[float, int]] = field(default_factory=dict)  # the value, and its step
     highest: dict[str, tuple[float, int]] = field(default_factory=dict)
+    redundant: RedundantCurves = field(default_factory=RedundantCurves)
 
     def curves(self) -> tuple[Curve, ...]:
-        return tuple(series.curve(name) for name, series in self.series.items())[:MOST_CURVES]
+        return tuple(self.series[name].curve(name) for name in self.redundant.shown(self.series))[:MOST_CURVES]
 
     def best(self, goal: Goal) -> tuple[float, int] | None:
         return (self.lowest if goal.goes_down else self.highest).get(goal.metric)
@@ -69,6 +71,7 @@ def _read(path: Path, after: int) -> Figures:
         if step > after:
             found.step = max(found.step, step)
             (found.series.get(name) or found.series.setdefault(name, Series())).add(step, value)
+            found.redundant.see(step, name, value)
             if -math.inf < value < found.lowest.get(name, (math.inf,))[0]:
                 found.lowest[name] = value, step
             if math.inf > value > found.highest.get(name, (-math.inf,))[0]:

@@ -25,6 +25,7 @@ from .. import _log
 from .._control.status import Curve, Point
 from .._control.threads import new_lock
 from .._store import mounts
+from .redundant import RedundantCurves, RedundantRecord
 from .repeated_steps import RepeatedSteps
 from .sent_curves import SentCurves, SentName, SentRecord
 
@@ -81,6 +82,7 @@ class MetricsRecord(Struct):
     saved: list[int]
     resumed: list[int]
     sent: SentRecord = msgspec.field(default_factory=SentRecord)
+    redundant: RedundantRecord = msgspec.field(default_factory=RedundantRecord)
 
 
 class MetricHistory:
@@ -94,6 +96,7 @@ class MetricHistory:
         self.repeats: RepeatedSteps | None = None
         self._series: dict[str, Series] = {}
         self._sent = SentCurves()
+        self.redundant = RedundantCurves()
         self._cells: dict[str, str] = {}
         self._curves: tuple[Curve, ...] | None = ()
         self.lock = new_lock()
@@ -190,7 +193,7 @@ class MetricHistory:
     def curves(self) -> tuple[Curve, ...]:
         with self.lock:
             if self._curves is None:
-                self._curves = tuple(series.curve(name) for name, series in list(self._series.items())[:MOST_CURVES])
+                self._curves = tuple(self._series[n].curve(n) for n in self.redundant.shown(self._series)[:MOST_CURVES])
             return self._curves
 
     def curve(self, name: str) -> Curve | None:
@@ -213,13 +216,15 @@ class MetricHistory:
                 name: Series([list(bucket) for bucket in one.buckets], one.width, one.last, list(one.not_finite))
                 for name, one in self._series.items()
             }
-            return MetricsRecord(series, self._length, list(self.saved_at), self.resumed_at[-40:], self._sent.record())
+            marks = list(self.saved_at), self.resumed_at[-40:]
+            return MetricsRecord(series, self._length, *marks, self._sent.record(), self.redundant.record())
 
     def adopt(self, record: MetricsRecord, step: int) -> None:
         with self.lock:
             self._cells |= {name: _cell(name) for name in record.series}
             self._series |= record.series
             self._sent = SentCurves(record.sent)
+            self.redundant.adopt(record.redundant, {name: one.last for name, one in record.series.items()})
             for name in record.series.keys() - record.sent.own.keys() - {*record.sent.labels.values()}:
                 self._sent.see(name, record.series[name].last)
             self._length, self._curves = record.length, None
@@ -240,6 +245,7 @@ class MetricHistory:
                 self.on_loss(step, name, value)
             series.add(step, value)
             self._sent.see(name, value)
+            self.redundant.see(step, name, value)
             if self.repeats:
                 self.repeats.see(step, name, value)
             charted.append(row)

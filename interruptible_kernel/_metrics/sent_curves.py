@@ -1,4 +1,4 @@
-"""Chooses which of the figures that a loop sends to a tracker get a curve.
+"""Chooses which of the figures that a loop sends to a tracker, or that a tap finds, get a curve.
 
 Most of them the panel has already, under the name of a variable, and only their values can tell. A framework may send
 a figure a step before or after the panel reads it. So a new name waits for two steps, and stays hidden for as long as
@@ -13,6 +13,8 @@ import re
 
 from msgspec import Struct, field
 
+from .redundant import is_the_same
+
 Row = tuple[int, str, float]
 _MOST_CURVES, _MOST_MINOR_CURVES = 14, 8  # a tracker may be sent a norm for each layer, and the panel has room for 24
 _MOST_WAITING, _MOST_REMEMBERED = 256, 6
@@ -22,7 +24,7 @@ _COUNTER = re.compile(
 
 
 class SentName(str):
-    """Marks a row of the history's queue as one that was sent to a tracker."""
+    """Marks a row of the history's queue as one that was sent to a tracker, or found by a tap."""
 
     is_minor = False  # its name is not that of a loss or a score
 
@@ -90,7 +92,7 @@ class SentCurves:
         earlier = self._hidden.get(name, ())
         # The very first value may be from before the other curve began, as a learning rate is.
         following = [row[2] for row in self.waiting if row[1] == name and row[0] > step][: not earlier]
-        is_known = math.isnan(value) or any(_is_close(own, one) for own in (value, *following) for one in known)
+        is_known = math.isnan(value) or any(is_the_same(own, one) for own in (value, *following) for one in known)
         if earlier and earlier[-1][0] == step and _is_close(earlier[-1][1], value):
             return []  # sent to a second tracker
         points = self._hidden[name] = (*earlier[1 - _MOST_REMEMBERED :], (step, value, is_known))

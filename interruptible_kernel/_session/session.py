@@ -27,6 +27,7 @@ from .._distributed.ranks import Ranks, SingleRank
 from .._health import stacks
 from .._metrics.collector import MetricCollector, as_metric
 from .._metrics.history import MetricHistory
+from .._metrics.taps.reading import TapReader
 from .._replay.rebinding import Rebinding
 from .._source.blocks import compiling_again
 from .._source.sites import Scope
@@ -76,7 +77,6 @@ class Session:
         self.control = control = Control(options)
         self.registry = ObjectRegistry(host.namespace, options.exclude, skips_frozen=options.skips_frozen)
         self._trace = trace = Trace(Scope("<cell>", cell.tree.body, cell.tree), self.registry, control)
-        self._tracer = Tracer(trace, host, has_peers=ranks.size > 1)
         control.counter, control.previous_run = trace.journal, previous
         trace.wants_loss = not options.track
         trace.loaders.outlive_termination = options.is_isolated or bool(options.command)
@@ -86,6 +86,7 @@ class Session:
         self._collector = MetricCollector(
             self.history, self.registry, options.track, options.best.metric if options.best else ""
         )
+        self._tracer = Tracer(trace, host, TapReader(trace, self._collector), has_peers=ranks.size > 1)
         schedule = Schedule(options, keeps_time=ranks.is_rank_zero)
         with compiling_again():
             self.saver = Saver(control, self.history, schedule, digest_of(cell.tree), ranks)

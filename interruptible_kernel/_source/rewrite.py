@@ -4,6 +4,7 @@ A step can end anywhere in the user's code, and `sys.settrace` would cost 100 µ
 
     statement                 if T.at(site): statement
     f(x)                      T.call(f)(x)
+    a figure                  T.see(tap, figure)
     if test:                  if T.branch(site) if T.decided(site) else test:
     for target in source:     T.open(site, None if T.decided(site) else source)
                               while T.more(site):
@@ -33,6 +34,7 @@ import ast
 import contextlib
 import copy
 import dis
+from collections.abc import Mapping
 from types import CodeType
 from typing import Any, Protocol, TypeVar
 
@@ -47,6 +49,16 @@ _BLAMES_THE_ITERABLE = any(
     for step in dis.get_instructions(compile("for a in (\nb): pass", "<probe>", "exec"))
 )
 _MOST_METHOD_ARGUMENTS = 29  # with more, Python does not compile a call as that of a method
+
+
+class Taps(Protocol):
+    """Looks at the values that may be figures to chart."""
+
+    def places(self, scope: Scope) -> Mapping[ast.AST, object]:
+        """The expressions whose values `see` is given, each with its first argument. It returns them."""
+
+    def is_worth_entering(self, callee: object) -> bool:
+        """For a function that a step calls."""
 
 
 class Hooks(Protocol):
@@ -67,6 +79,9 @@ class Hooks(Protocol):
     @property
     def plain(self) -> object: ...
 
+    @property
+    def taps(self) -> Taps: ...
+
 
 class Rewriter:
     """Rewrites one cell or function."""
@@ -75,6 +90,7 @@ class Rewriter:
         self._scope = scope
         self._hooks = hooks
         self._most_blocks = most_blocks
+        self._taps = hooks.taps.places(scope)
         self._constants: dict[str, object] = {}
 
     def cell(self) -> ast.Module:
@@ -240,7 +256,10 @@ class Rewriter:
         for name, value in ast.iter_fields(node):
             if name != "annotation":
                 setattr(changed, name, self._expression(value))
-        return self._call(node, changed) if isinstance(node, ast.Call) else changed
+        changed = self._call(node, changed) if isinstance(node, ast.Call) else changed
+        if node in self._taps and not isinstance(node, ast.Starred):
+            return ast.copy_location(self._hook("taps.see", self._constant(self._taps[node]), changed), node)
+        return changed
 
     def _call(self, original: ast.Call, node: ast.Call) -> ast.expr:
         name = last_name(original.func)

@@ -16,8 +16,8 @@ import torch
 from .. import _text
 from .._checkpoint.saver import Saver
 from .._control.goal import goal_of, is_validation
-from .._metrics.collector import looks_like_a_metric
 from .._metrics.history import MetricHistory
+from .._metrics.words import looks_like_a_metric
 from .._source.sites import Site
 from .._state.checksum import checksum
 from .._state.objects import kinds, sharded
@@ -99,6 +99,13 @@ class BestKeeper:
         if self.goal and self.goal.rank(value) < self._bar and self._can_afford():
             self._marked = self._now()
 
+    def miss(self, name: str, value: float) -> None:
+        """A figure that may be of other weights than the present ones."""
+        self._adopt(name)
+        if self.goal and self._saver.attempt and self.goal.rank(value) < self._bar:
+            self._bar = self.goal.rank(value)
+            self.give_up("the weights may have changed since it was measured")
+
     def pass_over(self, name: str, value: float) -> None:
         """A figure from before the resume, whose weights are gone."""
         self._repeated = value if self.wants(name) else self._repeated
@@ -130,6 +137,9 @@ class BestKeeper:
         if (digest := _sum_of(pending.weights)) != pending.digest:
             if not was_owed:
                 return {}
+            if not self._is_given:
+                self.give_up("your code changes the weights after it measures that")
+                return {}
             self._tell(
                 f"Your code changes the weights after it measures `{self.goal.metric}`, so the best checkpoint holds "
                 "them as they are after that change."
@@ -155,8 +165,8 @@ class BestKeeper:
             if self.goal.metric not in names:
                 choices = f" It has {_text.names(names, 12)}." if names else ""
                 self._tell(
-                    f"`--best`: the run has had no figure called `{self.goal.metric}` so far.{choices} If it is in a "
-                    "dict, or is a function's own, record it with `ik.log`.",
+                    f"`--best`: the run has had no figure called `{self.goal.metric}` so far.{choices} `ik.log` "
+                    "records any other number.",
                     "unseen",
                 )
 

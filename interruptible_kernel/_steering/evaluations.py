@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from .._metrics.collector import as_metric
+from .._metrics.collector import MetricCollector, as_metric
 from .._source.sites import Site
 from .._tracing.fit_frame import FitFrame
 from .._tracing.frames import Frame, Loop, Role, value_at
@@ -21,10 +21,16 @@ class Evaluations:
     """A `StatementWatcher` that passes everything on to another. Belongs to the training thread."""
 
     def __init__(
-        self, trace: Trace, best: BestKeeper, other: StatementWatcher | None, save_before: Callable[[Site], None] | None
+        self,
+        trace: Trace,
+        best: BestKeeper,
+        collector: MetricCollector,
+        other: StatementWatcher | None,
+        save_before: Callable[[Site], None] | None,
     ) -> None:
         """Without `save_before`, as with several ranks, no checkpoint can be taken inside a step."""
         self._trace, self._best, self._other, self._save_before = trace, best, other, save_before
+        self._collector = collector
         self._assigning: tuple[Frame, str] | None = None
         self._studied: set[Site] = set()
         self._early: dict[Site, str] = {}  # in a step's body: the statements that assign the figure before it trains
@@ -44,6 +50,7 @@ class Evaluations:
 
     def loop_opens(self, frame: Frame, loop: Loop) -> None:
         if loop.role is Role.STEP and not isinstance(frame, FitFrame):
+            self._collector.flush(self._trace.control.step)
             self._read_what_came_first(frame, loop)
             if loop.site not in self._studied and not loop.site.comprehension:
                 self._study(frame, loop)

@@ -8,7 +8,7 @@ import types
 
 from .. import _text
 from .._errors import BadInput
-from .._metrics.collector import looks_like_a_metric
+from .._metrics.words import looks_like_a_metric, measure_of, phase_of, split, stem_of
 from .._owner import is_user_module
 from .._source.functions import nested_code
 from .._source.sites import names_read
@@ -41,8 +41,21 @@ def check_metric(metric: str, tree: ast.Module, namespace: dict[str, object]) ->
                 }
     words -= functions
     is_put_together = any(word in metric and word.strip("_/ .") != word and word.strip("_/ .") for word in words)
-    if "backward" in words and metric.rpartition(".")[2] not in words and not is_put_together:
+    if (
+        "backward" in words
+        and metric.rpartition(".")[2] not in words
+        and not (is_put_together or _may_be_found(metric, words))
+    ):
         figures = sorted(word for word in words if word.isidentifier() and word.islower() and looks_like_a_metric(word))
         close = difflib.get_close_matches(metric, figures, 12, 0)
         choices = f"It has {_text.names(close, 12)}. " * bool(close) + "`ik.log(NAME=value)` records any other number"
         raise BadInput(f"`--best`: this cell has no figure called `{_text.clip(metric)}`. {choices}.")
+
+
+def _may_be_found(metric: str, texts: set[str]) -> bool:
+    """As `test_acc` is where a function called `test` prints "Accuracy". Not if a variable has such a name."""
+    stem, phase = stem_of(metric), phase_of(metric)
+    parts = {part for text in texts for part in split(text)}
+    measures = {*map(measure_of, parts), *["acc"] * ("correct" in parts)} - {""}
+    is_misspelt = any(text.isidentifier() and (stem_of(text), phase_of(text)) == (stem, phase) for text in texts)
+    return measure_of(metric) in measures and phase in {"", *map(phase_of, parts)} and not (phase and is_misspelt)

@@ -54,11 +54,14 @@ class Steering:
         watch = DivergenceWatch(trace.control, history, saver)
         history.on_loss, saver.on_written = watch.see, watch.checkpoint_written
         collector.observer, collector.wants, collector.rate_factors = self._see, self._wants, self.tuner.rate_factors
+        collector.finder, self._collector = self._find, collector
 
     def watcher(
         self, other: StatementWatcher | None = None, save_before: Callable[[Site], None] | None = None
     ) -> StatementWatcher | None:
-        self._evaluations = Evaluations(self._trace, self.best, other, save_before) if self.best.is_active else None
+        self._evaluations = (
+            Evaluations(self._trace, self.best, self._collector, other, save_before) if self.best.is_active else None
+        )
         return self._evaluations or other
 
     def first_step_done(self) -> None:
@@ -126,6 +129,19 @@ class Steering:
         self.best.see(name, value, is_each_step)
         if self._options.pauses_on_nan and type(value) is float and not math.isfinite(value):
             self._has_seen_nan = self._control.attention = True
+
+    def _find(self, name: str, value: float | torch.Tensor, is_current: bool) -> None:
+        """A figure from a tap. By default, one that a loop has a name for comes first."""
+        best = self.best
+        if not (best.is_active and best.wants(name)) or (
+            not best.goal and any(map(best.wants, self._collector.own_names))
+        ):
+            return
+        if is_current or name.startswith("train_"):
+            best.see(name, value, None if self._trace.step and name.startswith("train_") else False)
+            self.logged()
+        elif best.goal:
+            best.miss(name, float(value))
 
     def _may_evaluate(self, frame: Frame, loop: Loop) -> bool:
         if loop.site not in self._meets_each_step:

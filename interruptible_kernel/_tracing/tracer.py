@@ -6,7 +6,7 @@ from types import CodeType
 
 from .._control.cell import Cell, Host
 from .._source.blocks import compile_to_fit
-from .._source.rewrite import Rewriter
+from .._source.rewrite import Rewriter, Taps
 from .hooks.calls import CallHooks
 from .hooks.comprehensions import ComprehensionHooks
 from .hooks.loops import LoopHooks
@@ -18,8 +18,8 @@ from .trace import Trace
 class Tracer:
     """The groups of hooks that write one trace."""
 
-    def __init__(self, trace: Trace, host: Host, *, has_peers: bool) -> None:
-        self.trace = trace
+    def __init__(self, trace: Trace, host: Host, taps: Taps, *, has_peers: bool) -> None:
+        self.trace, self.taps = trace, taps
         self.loops = LoopHooks(trace)
         self.statements = StatementHooks(trace, self.loops)
         self.comprehensions = ComprehensionHooks(trace, self.loops)

@@ -19,7 +19,8 @@ class Through:
     """Hooks that change nothing, and note the line of each statement."""
 
     def __init__(self, is_plain=False):
-        self.statements = self.calls = self.loops = self.comprehensions = self.plain = self
+        self.statements = self.calls = self.loops = self.comprehensions = self.plain = self.taps = self
+        self.places = lambda scope: {}
         self.suits_loop = self.suits_comprehension = lambda site, calls: is_plain
         self.lines, self._open = [], {}
 

@@ -41,6 +41,7 @@ class CallHooks:
     def __init__(self, trace: Trace, loops: LoopHooks, hooks: Hooks, host: Host, *, has_peers: bool) -> None:
         self._trace, self._loops, self._host, self._has_peers = trace, loops, host, has_peers
         self._functions = InstrumentedFunctions(hooks, self._tell_of_unseen_loops)
+        self._taps = hooks.taps
         self._follower = Follower(trace, self._functions, self.pop)
         self._left_alone: set[object] = set()  # libraries' functions that steps call
         self.only_computes: Callable[[object], bool] = lambda callee: False
@@ -201,7 +202,7 @@ class CallHooks:
         if effects.watched or (effects.backward and trace.wants_loss):
             return True
         if not effects.loops:
-            return False
+            return self._taps.is_worth_entering(callee)
         if trace.step is None or trace.step.is_guess:
             return effects.has_training_loop or effects.evaluates
         return not effects.trains and (effects.evaluates or not torch.is_grad_enabled())
