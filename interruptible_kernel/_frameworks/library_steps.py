@@ -22,6 +22,8 @@ _IN_THREADS = "a library trains in threads of its own, in which nothing can paus
 def watching(trace: Trace) -> Iterator[None]:
     """From the first sign of a library that trains, so that the user's own steps pay nothing."""
     training, original = threading.current_thread(), torch.autograd.backward
+    original_scale = torch.amp.GradScaler.scale
+    unscaled: dict[int, torch.Tensor] = {}  # the latest loss, by the id of its scaled copy
 
     @functools.wraps(original)
     def backward(tensors: object, *arguments: Any, **keywords: Any) -> None:
@@ -29,8 +31,16 @@ def watching(trace: Trace) -> Iterator[None]:
             trace.backwards += 1
             trace.journal.work += 1
             if trace.wants_loss and isinstance(tensors, torch.Tensor) and tensors.numel() == 1:
-                trace.loss = tensors.detach()
+                trace.loss = unscaled.pop(id(tensors), tensors).detach()
         original(tensors, *arguments, **keywords)  # type: ignore[arg-type]
+
+    @functools.wraps(original_scale)
+    def scale(scaler: torch.amp.GradScaler, outputs: Any) -> object:
+        scaled = original_scale(scaler, outputs)
+        if threading.current_thread() is training and trace.wants_loss and isinstance(outputs, torch.Tensor):
+            unscaled.clear()
+            unscaled[id(scaled)] = outputs.detach()
+        return scaled
 
     def note_update(optimizer: torch.optim.Optimizer, arguments: object, keywords: object) -> None:
         thread, weights = threading.current_thread(), optimizer.param_groups[0]["params"]
@@ -42,6 +52,7 @@ def watching(trace: Trace) -> Iterator[None]:
     def begin() -> None:
         trace.on_library = lambda: None
         undo.enter_context(replace_attribute(torch.autograd, "backward", backward))
+        undo.enter_context(replace_attribute(torch.amp.GradScaler, "scale", scale))
         undo.callback(register_optimizer_step_post_hook(note_update).remove)
 
     with contextlib.ExitStack() as undo:

@@ -61,8 +61,9 @@ class MetricCollector:
         # Is told of each figure, and of whether it is one of each step; but of those only if it `wants` them.
         self.observer: Callable[[str, Any, bool | None], None] | None = None
         self.wants: Callable[[str], bool] = lambda name: False
-        # Is told of a figure that a tap has found, and of whether that is of the weights as they are.
-        self.finder: Callable[[str, Any, bool], None] | None = None
+        # Is told of a figure that a tap has found, and of whether that is of the weights as they are. It answers
+        # whether `--best` goes by it.
+        self.finder: Callable[[str, Any, bool], bool] | None = None
         self.asked_for = frozenset({*chosen, also} - {""})
         self.step_names: set[str] = set()  # of the variables that are read after a step
         self.own_names: set[str] = set()  # of all that are read, and of the lists
@@ -70,6 +71,7 @@ class MetricCollector:
         self.inner_losses: dict[str, object] = {}  # likewise, from the functions that it has called
         self._held: dict[str, tuple[object, bool]] = {}
         self._held_longer: dict[str, tuple[object, bool]] = {}
+        self._unnamed = ""  # "loss", once the training loss has been given that name
         self._loss_variables: set[str] = set()
         self._loss_names: Collection[str] = ()
         self._redundant = metrics.redundant
@@ -115,7 +117,7 @@ class MetricCollector:
             self.flush(step)
         if self._chosen:
             return False
-        if not has_loss or losses:
+        if not has_loss or losses or self.inner_losses:
             self._add_losses(step, None if has_loss else unnamed_loss)
         if self._optimizer and (optimizer := self._optimizer()) is not None:
             rate = optimizer.param_groups[0].get("lr")
@@ -135,7 +137,7 @@ class MetricCollector:
         # In `for phase in ["train", "val"]`, one variable holds the figures of both.
         phase = value_at(dotted(getattr(loop.site.node, "target", loop.site.node)), variables)
         phase = words.phase_of(phase) if type(phase) is str and not words.stem_of(phase) else ""
-        for name in (name for name in always + sometimes if name not in self._each_step):
+        for name in (name for name in always + sometimes if name not in self._each_step and name != self._unnamed):
             value = value_at(name, variables)
             if phase == "train":
                 self._add_if_new(step, name if "train" in name else f"train_{name}", value)
@@ -154,9 +156,8 @@ class MetricCollector:
         """From a tap. Unless it was asked for, the history drops it if it has the same values under another name."""
         if name in self.logged:
             return
-        if self.finder:
-            self.finder(name, metric, is_current)
-        self._queue.append((step, name if name in self.asked_for else _sent_name(name), metric))
+        is_the_goal = self.finder is not None and self.finder(name, metric, is_current)
+        self._queue.append((step, name if is_the_goal or name in self.asked_for else _sent_name(name), metric))
         self.unseen.discard(name)
 
     def hold(self, name: str, metric: object, *, is_current: bool, until_the_pass_ends: bool) -> None:
@@ -179,7 +180,7 @@ class MetricCollector:
         loops = [loop for loop in frame.loops if loop.role in (Role.STEP, Role.OUTER)]
         known = [self._names_in(frame, loop) for loop in loops]
         names = {name for one in known for name in one.always + one.sometimes if name not in one.scraps}
-        return names if any(loop.role is Role.STEP for loop in loops) else names - {*self._each_step}
+        return names if any(loop.role is Role.STEP for loop in loops) else names - {*self._each_step, self._unnamed}
 
     def recorded_by(self, frame: Frame) -> set[str]:
         """With the names that its loops log, or append to."""
@@ -252,15 +253,17 @@ class MetricCollector:
         if loop.site not in self._names:
             found = self._names[loop.site] = names_in(frame.scope, loop, self._chosen, self._also)
             self._redundant.scraps |= found.scraps
-            self.own_names.update(found.always, found.sometimes, found.recorded)
-            self.step_names.update(found.always + found.sometimes if loop.role is Role.STEP else ())
+            variables, bound = frame.visible(), loop.site.all_binds
+            names = (n for n in found.always + found.sometimes if n in bound or value_at(n, variables) is not UNBOUND)
+            self.own_names.update(names, found.recorded)
+            self.step_names.update({*found.always, *found.sometimes} - found.scraps if loop.role is Role.STEP else ())
         return self._names[loop.site]
 
     def _add_losses(self, step: int, unnamed: object) -> None:
         """Those that no variable has shown. `loss` is the last that the step trained on."""
         losses = self.losses
-        if unnamed is not None and self.inner_losses:
-            losses, self.inner_losses = self.inner_losses | losses, {}
+        if self.inner_losses:
+            losses, self.inner_losses = losses if unnamed is None else self.inner_losses | losses, {}
         if losses:
             self.losses, last = {}, next(reversed(losses.values()))
             rows = {name: one for name, one in losses.items() if name != "loss"} if self._has_several(losses) else {}
@@ -270,6 +273,7 @@ class MetricCollector:
         for name, metric in rows.items():
             if metric is not None and name not in self.logged:
                 self._add_each_step((step, name, metric))
+                self._unnamed = "loss" if name == "loss" else self._unnamed
 
     def _has_several(self, losses: Collection[str]) -> bool:
         self._loss_variables.update(losses)

@@ -130,18 +130,19 @@ class Steering:
         if self._options.pauses_on_nan and type(value) is float and not math.isfinite(value):
             self._has_seen_nan = self._control.attention = True
 
-    def _find(self, name: str, value: float | torch.Tensor, is_current: bool) -> None:
+    def _find(self, name: str, value: float | torch.Tensor, is_current: bool) -> bool:
         """A figure from a tap. By default, one that a loop has a name for comes first."""
         best = self.best
         if not (best.is_active and best.wants(name)) or (
             not best.goal and any(map(best.wants, self._collector.own_names))
         ):
-            return
+            return False
         if is_current or name.startswith("train_"):
             best.see(name, value, None if self._trace.step and name.startswith("train_") else False)
             self.logged()
         elif best.goal:
             best.miss(name, float(value))
+        return best.goal is not None
 
     def _may_evaluate(self, frame: Frame, loop: Loop) -> bool:
         if loop.site not in self._meets_each_step:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import re
 from dataclasses import dataclass
 
 import torch
 
-from ..._source.sites import Site, dotted, last_name, walk_scope
+from ..._source.effects import Effects
+from ..._source.sites import Scope, Site, dotted, last_name, walk_scope
 from ..._state.objects import kinds
 from ..._state.objects.looking import is_a
 from ..._tracing.frames import Frame, Loop, Role, value_at
@@ -19,6 +21,7 @@ from .origins import Origin, origin_of, phases_in
 from .places import Tap, Use, bare
 
 _SWAPS_WEIGHTS = re.compile(r"load_state_dict|restore|swap|copy_to|copy_\(|apply_shadow|average_parameters")
+_SUMS_UP = re.compile(r"item|mean|average|exp|sqrt|append|format|info|write|set_\w+|log\w*")
 _TRAINING_LOOPS = (Role.OUTER, Role.STEP)
 
 
@@ -29,6 +32,7 @@ class Setting:
     tap: Tap
     origin: Origin
     phase: str  # unless the label has one
+    evaluates: bool  # gradients are off for it
     overrules: bool  # the label too
     suffix: str  # which tells apart two calls of one function
     kept: frozenset[str]  # the measures that a caller charts by itself
@@ -43,7 +47,7 @@ class Namer:
 
     def __init__(self, trace: Trace, collector: MetricCollector) -> None:
         self._trace, self._collector = trace, collector
-        self._training: dict[object, list[Site]] = {}
+        self._effects: dict[Scope, dict[Site, Effects]] = {}
 
     def setting_of(self, tap: Tap, phase: str) -> Setting | None:
         """None where its values are no curve. `phase` is that of a variable, as in `for phase in ["train", "val"]`."""
@@ -61,17 +65,26 @@ class Namer:
         origin = origin_of(tap.node, tap.site, frame.scope, loop.site if loop else None, training, self._fixed(frame))
         if origin.is_left_over or (is_running and not _is_a_running_figure(tap, origin, others, frame)):
             return None
-        if tap.use is Use.APPENDS and (loop or not frame.caller) and loops[-1].role is Role.OUTER:
+        if tap.use is Use.APPENDS and not tap.heading and (loop or not frame.caller) and loops[-1].role is Role.OUTER:
             return None  # the collector reads those lists
-        is_only_passed_on = frame.caller is not None and not loop and trace.journal.work == frame.work
-        if is_only_passed_on and tap.use is not Use.SHOWS:
+        effects = self._effects_in(frame)
+        behind = {one for site in origin.sites for one in (site, *site.ancestors()) if one in effects}
+        evaluates = not torch.is_grad_enabled() or any(effects[one].evaluates for one in behind)
+        if loop or not frame.caller:
+            is_only_passed_on = all(_only_sums_up(site) for site in origin.sites)
+        else:
+            is_only_passed_on = trace.journal.work == frame.work and not any(
+                effects[one].loops or effects[one].evaluates for one in origin.sites if one in effects
+            )
+        if is_only_passed_on and tap.use is not Use.SHOWS and not loop:
             return None
-        is_evaluating = phase not in ("", "train")
-        has_trained = origin.has_training_since and not (is_evaluating and _has_only_evaluated(trace, frame))
-        is_of_training = (has_trained or is_only_passed_on) and not is_evaluating
         callers = [one for one in stack[:-1] if one.site] if not loop else []
         callers = callers[max((n for n, one in enumerate(callers) if _has_a_training_loop(one)), default=0) :]
         called_with = next(filter(None, (_phase_of_call(one.site) for one in reversed(callers) if one.site)), "")
+        is_called_to_evaluate = (phase or called_with) not in ("", "train") and _has_only_evaluated(trace, frame)
+        is_evaluating = is_called_to_evaluate or phase not in ("", "train")
+        has_trained = origin.has_training_since and not is_called_to_evaluate
+        is_of_training = (has_trained or is_only_passed_on) and not is_evaluating
         named = next(filter(None, (words.phase_of(one.scope.name) for one in reversed(stack[-len(callers) :]))), "")
         # A figure that is passed on at once is compared with the weights again as they are saved.
         is_held = is_running or trace.step is not None
@@ -85,6 +98,7 @@ class Namer:
             tap,
             origin,
             found,
+            evaluates=evaluates,
             overrules=bool(phase) or (called_with == "train" and not is_of_training and not _names_both(frame)),
             suffix="".join(_suffix_of(one) for one in callers),
             kept=frozenset(measure for one in callers for measure in self._kept_by(one)),
@@ -105,26 +119,32 @@ class Namer:
             return label + setting.suffix if variable not in collector.own_names else ""
         if measure in setting.kept or not stem:
             return ""
-        if phase in ("", "train") and variable in collector.own_names:
+        is_reused = label == "loss" and phase not in ("", "train")
+        if tap.use is Use.ASSIGNS and label in collector.names_of_open_loops(self._trace.frame) and not is_reused:
+            return ""
+        if phase in ("", "train") and variable in collector.own_names and not setting.evaluates:
             return ""
         if phase in ("", "train") and setting.is_of_training:
             charted = setting.origin.names & collector.step_names
-            if stem == "loss" or any(_is_alike(label, name) for name in charted):
+            is_fed = tap.use is Use.UPDATES and not tap.site.reads.isdisjoint(charted)
+            if stem == "loss" or is_fed or any(_is_alike(label, name) for name in charted):
                 return ""  # a mean of the curve that each step adds to
         if measure in ("reward", "return") and words.measure_of(variable) and phase in ("", "train"):
             return variable  # there is no training phase to tell it from
-        phase = phase or "eval" * (stem in collector.step_names or stem == "loss")
+        if not phase and (stem in collector.step_names or stem == "loss"):
+            return f"eval_{stem}{setting.suffix}" * setting.evaluates
         return f"{phase}_{stem}".lstrip("_") + setting.suffix
 
-    def _training_in(self, frame: Frame) -> list[Site]:
+    def _effects_in(self, frame: Frame) -> dict[Site, Effects]:
         scope = frame.scope
-        if scope not in self._training:
+        if scope not in self._effects:
             names, read = frame.visible(), self._trace.roles.reader.of_code
-            each = (
-                (site, read(site.header, names, scope.module)) for site in scope.sites if site.kind != "FunctionDef"
-            )
-            self._training[scope] = [site for site, one in each if one.trains or one.update or one.may_train]
-        return self._training[scope]
+            sites = (site for site in scope.sites if site.kind != "FunctionDef")
+            self._effects[scope] = {site: read(site.header, names, scope.module) for site in sites}
+        return self._effects[scope]
+
+    def _training_in(self, frame: Frame) -> list[Site]:
+        return [site for site, one in self._effects_in(frame).items() if one.trains or one.update or one.may_train]
 
     def _fixed(self, frame: Frame) -> set[str]:
         variables = frame.visible()
@@ -167,7 +187,7 @@ def _is_a_running_figure(tap: Tap, origin: Origin, others: list[Loop], frame: Fr
 def _has_only_evaluated(trace: Trace, frame: Frame) -> bool:
     """For a function that trains in some calls only."""
     entry = frame.caller and frame.caller.entry
-    return bool(entry and entry.steps == trace.journal.steps)
+    return bool(entry and entry.steps == trace.journal.steps and trace.step is None)
 
 
 def _has_a_training_loop(frame: Frame) -> bool:
@@ -176,6 +196,12 @@ def _has_a_training_loop(frame: Frame) -> bool:
 
 def _calls_in(site: Site) -> list[ast.Call]:
     return [node for node in walk_scope(site.header) if isinstance(node, ast.Call)]
+
+
+def _only_sums_up(site: Site) -> bool:
+    """As opposed to running a model."""
+    names = {last_name(call.func) for call in _calls_in(site)}
+    return all(name in vars(builtins) or _SUMS_UP.fullmatch(name) for name in names)
 
 
 def _phase_of_call(site: Site) -> str:

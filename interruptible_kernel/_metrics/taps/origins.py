@@ -15,6 +15,7 @@ class Origin:
     """Of one expression."""
 
     names: set[str]  # all the variables that went into it
+    sites: list[Site]  # and the statements
     has_training_since: bool = False  # between some part of it and now
     is_left_over: bool = False  # it may be shown again in a pass that has not measured it
     is_a_sum: bool = False  # over the passes of the loop that it is in
@@ -27,9 +28,10 @@ def origin_of(
     """Looks no further back than the top of `loop`. `fixed` are the variables that hold models and optimizers."""
     block = scope.sites[loop.index + 1 : loop.last + 1] if loop else scope.sites
     own, around = _read_by([node]), {*site.ancestors()}
-    needed, origin, phases = own - {*fixed}, Origin(set(own)), list(phases_in([node]))
+    needed, origin, phases = own - {*fixed}, Origin(set(own), [site]), list(phases_in([node]))
     training_loops = {one for inner in training for one in inner.ancestors() if one.is_loop} - around
     has_passed_training = False
+    uncertain: set[str] = set()  # assigned only in some passes, or later in the pass
     for earlier in reversed([one for one in block if one.index < site.index]):
         has_passed_training |= earlier in training or not training_loops.isdisjoint(earlier.ancestors())
         if not (changed := needed & _changed_by(earlier)):
@@ -39,15 +41,17 @@ def origin_of(
         origin.has_training_since |= has_passed_training and not is_a_start
         phases += phases_in(earlier.header)
         if earlier.kind in ("Assign", "AnnAssign", "For") and _is_certain(earlier, around):
-            needed -= changed - earlier.acts_on
-        elif earlier.kind == "Assign" and changed & own & earlier.binds and earlier.has_call:
-            origin.is_left_over = True
+            needed -= changed if earlier.kind == "For" else earlier.binds
+        elif earlier.kind == "Assign" and earlier.has_call:
+            uncertain |= earlier.binds - reads
+        origin.sites.append(earlier)
         needed |= reads - {*fixed}
         origin.names |= reads
     later = [one for one in block if one.index > site.index and (one.reads or one.has_call)] if loop else []
     origin.has_training_since |= any(needed & _changed_by(one) for one in later)
     origin.has_training_since |= bool(training) and any(_adds_to(one, needed) for one in block if loop)
-    origin.is_left_over |= any(needed & own & one.binds and one.kind == "Assign" for one in later)
+    uncertain.update(*(one.binds - one.reads for one in later if one.kind == "Assign"))
+    origin.is_left_over = loop is not None and bool(needed & own & uncertain)
     nearest = next((one for one in site.ancestors() if one.is_loop), None)
     inside = scope.sites[nearest.index + 1 : nearest.last + 1] if nearest else []
     origin.is_a_sum = any(_adds_to(one, own) for one in inside)

@@ -82,7 +82,11 @@ def _taps_of(site: Site, scope: Scope, wanted: frozenset[str]) -> Iterator[Tap]:
     match node:
         case ast.Return(value=ast.expr() as value):
             for item in value.elts if isinstance(value, ast.Tuple) else [value]:
-                if label := _label_of(item) or words.measure_of(scope.name) * (item is value):
+                if (
+                    label := _label_of(item)
+                    or _label_of_a_sum(item, scope)
+                    or words.measure_of(scope.name) * (item is value)
+                ):
                     yield Tap(Use.RETURNS, site, item, (label,))
                 elif isinstance(item, ast.Dict) or _HOLDS_FIGURES.search(f"{last_name(item)} {scope.name}"):
                     yield Tap(Use.RETURNS, site, item, ("",))
@@ -103,9 +107,10 @@ def _taps_of(site: Site, scope: Scope, wanted: frozenset[str]) -> Iterator[Tap]:
 
 def _method_taps(site: Site, call: ast.Call, owner: str, method: str) -> Iterator[Tap]:
     if method == "append" and len(call.args) == 1:
-        if words.measure_of(owner) or (words.phase_of(owner) and _label_of(call.args[0])):
-            label = owner if words.measure_of(owner) else f"{owner} {_label_of(call.args[0])}"
-            yield Tap(Use.APPENDS, site, call.args[0], (label,))
+        if words.measure_of(owner):
+            yield Tap(Use.APPENDS, site, call.args[0], (owner,))
+        elif (phase := words.phase_of(owner)) and (measure := words.measure_of(_label_of(call.args[0]))):
+            yield Tap(Use.APPENDS, site, call.args[0], (f"{phase} {measure}",), phase)
         elif isinstance(call.args[0], ast.Dict) or _HOLDS_FIGURES.search(owner):
             yield Tap(Use.APPENDS, site, call.args[0], ("",))
     elif method == "update" and site.in_loop and words.measure_of(owner) and " " not in owner:
@@ -144,6 +149,13 @@ def _label_of(node: ast.expr) -> str:
         case ast.Call(func=callee):
             return words.measure_of(last_name(callee))
     return text if words.measure_of(text := _text_of(node)) else ""
+
+
+def _label_of_a_sum(node: ast.expr, scope: Scope) -> str:
+    """`loss` for `total / n`, if it is losses that are added to `total`."""
+    total = dotted(bare(node.left)) if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div) else ""
+    added = (site.node.value for site in scope.sites if total in site.binds and isinstance(site.node, ast.AugAssign))
+    return words.only(words.measure_of(_label_of(getattr(one, "left", one))) for one in added)
 
 
 def _is_bound_again(site: Site, scope: Scope) -> bool:

@@ -1,0 +1,253 @@
+"""Each way of working out a figure gives one curve, with the right name and the right values."""
+
+import ast
+import math
+
+import pytest
+import torch
+from lab import Lab, assert_exact
+
+from interruptible_kernel._control.goal import Goal
+from interruptible_kernel._errors import BadInput
+from interruptible_kernel._metrics.taps.labels import labelled_in
+from interruptible_kernel._steering import best as best_module
+from interruptible_kernel._steering.metric_names import check_metric
+
+# `truth` has each evaluation's figures and weights, and `trained` each step's loss.
+SETUP = """
+torch.manual_seed(0)
+model = nn.Linear(8, 3)
+opt = torch.optim.SGD(model.parameters(), 0.5)
+train_loader, val_loader = DataLoader(train_set, 48), DataLoader(Subset(val_set, range(31)), 31)
+scaler, truth, trained = torch.amp.GradScaler("cpu"), collections.defaultdict(list), []
+def cost_of(x, y):
+    opt.zero_grad()
+    tick()
+    trained.append((value := F.cross_entropy(model(x), y)).item())
+    return value
+def epoch():
+    for x, y in train_loader:
+        loss = cost_of(x, y)
+        loss.backward()
+        opt.step()
+def measure(x, y):
+    scores = model(x).detach()
+    a, b = F.cross_entropy(scores, y).item(), scores.softmax(1)[range(len(y)), y].mean().item()
+    if len(y) == 31:
+        truth["loss"].append(a); truth["acc"].append(b); truth["weights"].append(digest(model))
+    return a, b
+class Meter:
+    sum = count = 0
+    def update(self, value):
+        self.sum += value; self.count += 1; self.avg = self.sum / self.count
+def run_over(data):
+    a = b = 0
+    for x, y in data:
+        one, other = measure(x, y)
+        a += one; b += other
+    return a, b
+"""
+EPOCHS = "for _ in range(3):\n    epoch()\n"
+STEP = "    loss = cost_of(X[:48], Y[:48])\n    loss.backward()\n    opt.step()\n"
+BOTH, LOSS = {"val_loss": "loss", "val_acc": "acc"}, {"val_loss": "loss"}
+AS_A_DICT = "def evaluate(data):\n    a, b = run_over(data)\n    return {'loss': a, 'accuracy': b, 'seconds': 0.5 * a}"
+# Functions, the cell, and the curves beside `loss`.
+SHAPES = {
+    "only printed": (
+        "def test():\n    a, b = run_over(val_loader)\n    print('Average loss: {:.4f}, Accuracy: {}/{} ({:.2f}%)'.format(a, 3, 4, b))",  # noqa: E501
+        EPOCHS + "    test()",
+        BOTH,
+    ),
+    "returned and dropped": (
+        "def check(data):\n    total_loss, correct = run_over(data)\n    return total_loss / 1, correct / 1",
+        EPOCHS + "    check(val_loader)",
+        BOTH,
+    ),
+    "returned, printed and named": (
+        "def test():\n    loss, _ = run_over(val_loader)\n    print(f'Test loss: {loss}')\n    return loss",
+        "for _ in range(3):\n    val_loss = test()\n    epoch()\n    print('val loss', val_loss)",
+        LOSS,
+    ),
+    "under the training loss's name": (
+        "def evaluate(data):\n    return run_over(data)",
+        EPOCHS + "    loss, _ = evaluate(val_loader)",
+        LOSS,
+    ),
+    "in a dict": (AS_A_DICT, EPOCHS + "    m = evaluate(val_loader)\n    print(f\"val acc {m['accuracy']}\")", BOTH),
+    "in a dict of phases, before a step": (
+        "def estimate():\n    return {split: run_over(val_loader)[0] for split in ['val']}",
+        f"for i in range(6):\n    if i % 2 == 0:\n        losses = estimate()\n{STEP}",
+        LOSS,
+    ),
+    "in a list, after a step": (
+        "val_losses = []",
+        f"for i in range(6):\n{STEP}    if i % 2:\n        val_losses.append(run_over(val_loader)[0])",
+        LOSS,
+    ),
+    "in a meter": (
+        "def validate(data):\n    losses = Meter()\n    for x, y in data:\n        model(x)\n        losses.update(measure(x, y)[0])",  # noqa: E501
+        "for _ in range(3):\n    validate(val_loader)\n    epoch()",
+        LOSS,
+    ),
+    "summed in the cell": (
+        "",
+        EPOCHS
+        + "    s = 0\n    for x, y in val_loader:\n        s += measure(x, y)[1]\n    print('Acc: %.2f' % (s / 1))",
+        {"val_acc": "acc"},
+    ),
+    "in the loss's variable": (
+        "",
+        f"for i in range(6):\n{STEP}    if i % 2:\n        loss = run_over(val_loader)[0]\n        print('val loss:', loss)",  # noqa: E501
+        LOSS,
+    ),
+}
+
+
+def curves(session):
+    table = session.metrics()
+    shown = [curve.name for curve in session.history.curves() if curve.name != "lr"]
+    return {name: pytest.approx([one for one in table[name] if not math.isnan(one)]) for name in shown}
+
+
+def weights_in(lab, path):
+    return lab["digest"](torch.load(path, weights_only=True)["objects"]["model"])
+
+
+@pytest.fixture(autouse=True)
+def any_cost(monkeypatch):
+    monkeypatch.setattr(best_module, "_MOST_COST", 1e9)
+
+
+@pytest.mark.parametrize(("functions", "cell", "expected"), SHAPES.values(), ids=SHAPES)
+def test_a_validation_figure_has_one_curve_and_its_best_weights_are_kept(functions, cell, expected, tmp_path):
+    lab = Lab(tmp_path, SETUP, functions)
+    session, truth = lab.train(cell, finds_best=True), lab["truth"]
+    assert curves(session) == {"loss": lab["trained"], **{name: truth[key] for name, key in expected.items()}}
+    best = session.control.best
+    values = truth[expected[best.goal.metric]]
+    place = values.index(min(values, key=best.goal.rank))
+    assert (best.value, weights_in(lab, best.path)) == (values[place], truth["weights"][place])
+
+
+@pytest.mark.parametrize("name", ["only printed", "in a dict of phases, before a step"])
+def test_a_resume_neither_repeats_nor_loses_a_point(name, tmp_path):
+    functions, cell, expected = SHAPES[name]
+    Lab(tmp_path, SETUP, functions).train(cell, stop_at=3)
+    lab = Lab(tmp_path, SETUP, functions)
+    found = curves(lab.train(cell, resume=True))
+    assert_exact(lab)
+    assert found == {"loss": lab["trained"], **{name: lab["truth"][key] for name, key in expected.items()}}
+
+
+def test_one_function_is_told_apart_by_its_data_and_by_its_calls(tmp_path):
+    lab = Lab(tmp_path, SETUP, "def test(data, k):\n    print(f'Test accuracy: {run_over(data)[1] / k}')")
+    found = curves(lab.train(EPOCHS + "    test(train_loader, 1)\n    test(val_loader, 1)\n    test(val_loader, 2)"))
+    assert found.keys() == {"loss", "train_acc", "test_acc", "test_acc (2)"}
+    assert found["test_acc"] == lab["truth"]["acc"][::2]
+
+
+def test_each_phase_has_its_curve_and_the_plain_name_stays_in_the_table(tmp_path):
+    cell = """
+for _ in range(3):
+    for phase in ["train", "val"]:
+        for x, y in train_loader:
+            if phase == "train":
+                cost_of(x, y).backward()
+                opt.step()
+        epoch_acc = torch.tensor(run_over(train_loader if phase == "train" else val_loader)[1])
+        print(f"{phase} Acc: {100 * epoch_acc}")
+"""
+    lab = Lab(tmp_path, SETUP)
+    found = curves(session := lab.train(cell))
+    assert (found.keys(), found["val_epoch_acc"]) == ({"loss", "train_epoch_acc", "val_epoch_acc"}, lab["truth"]["acc"])
+    assert found["val_epoch_acc"] == [one for one in session.metrics()["epoch_acc"] if not math.isnan(one)]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "for _ in range(3):\n    a, b = run_over(val_loader)\n    epoch()\n    print(f'val loss {a}')",
+        EPOCHS + "    with average_parameters():\n        a, b = run_over(val_loader)\n    print(f'val loss {a}')",
+        EPOCHS + "    print(f'val loss {run_over(val_loader)[0]}')\n    model.weight.data.mul_(0.9)",
+    ],
+)
+def test_no_checkpoint_is_called_best_for_a_figure_of_other_weights(cell, tmp_path):
+    lab = Lab(tmp_path, SETUP, "from contextlib import nullcontext as average_parameters")
+    session = lab.train(cell, finds_best=True)
+    assert (curves(session)["val_loss"], session.control.best) == (lab["truth"]["loss"], None)
+
+
+@pytest.mark.parametrize("name", ["val_acc", "accuracy"])
+def test_best_and_track_take_a_key_or_the_name_of_its_curve(name, tmp_path):
+    lab, cell = Lab(tmp_path, SETUP, AS_A_DICT), EPOCHS + "    m = evaluate(val_loader)"
+    check_metric(name, ast.parse(cell), lab.namespace)
+    session, truth = lab.train(cell, best=Goal(name, goes_down=False), track=(name,)), lab["truth"]
+    assert (curves(session), session.control.warnings) == ({name: truth["acc"]}, [])
+    assert weights_in(lab, session.control.best.path) == truth["weights"][truth["acc"].index(max(truth["acc"]))]
+    with pytest.raises(BadInput, match="no figure called `val_f1`"):
+        check_metric("val_f1", ast.parse(cell), lab.namespace)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "reward = 1.0; j = cost_of(x, y); j.backward(); opt.step()",
+        "total_loss = cost_of(x, y); aux_loss = 0.0; scaler.scale(total_loss).backward(); scaler.step(opt); scaler.update()",  # noqa: E501
+        "loss = cost_of(x, y); loss /= accumulation; loss.backward(); opt.step()",
+        "loss = cost_of(x, y); loss.backward(); opt.step(); batch_loss = loss.item(); print(f'loss {sum(trained)}')",
+        "if y is not None:\n        loss = cost_of(x, y); loss.backward(); opt.step()",
+        "update(x, y)",
+        "opt.step(closure)",
+    ],
+)
+def test_the_training_loss_is_charted_once_as_it_was_measured(step, tmp_path):
+    functions = """
+accumulation = 4
+def update(x, y):
+    scaler.scale(cost_of(x, y) / accumulation).backward(); scaler.step(opt); scaler.update()
+def closure():
+    (value := cost_of(x, y)).backward()
+    return value
+"""
+    lab = Lab(tmp_path, SETUP, functions)
+    session = lab.train(f"for x, y in [*train_loader] * 2:\n    {step}")
+    assert curves(session) == {"loss": lab["trained"]}
+    assert sum(len(curve.points) for curve in session.history.curves() if curve.name == "loss") == 4
+
+
+def test_a_constant_stays_in_the_table_and_is_charted_once_it_moves(tmp_path):
+    cell = f"for i in range(6):\n{STEP}    reward = float(i > 4)"
+    stopped = Lab(tmp_path, SETUP).train(cell, stop_at=4)
+    assert (curves(stopped).keys(), stopped.metrics()["reward"]) == ({"loss"}, [0.0] * 4)
+    assert curves(Lab(tmp_path, SETUP).train(cell, resume=True))["reward"] == [0.0] * 5 + [1.0]
+
+
+def test_what_is_no_curve_gets_none(tmp_path):
+    cell = """
+for n in range(3):
+    epoch()
+    if n == 0:
+        old = run_over(val_loader)[0]
+    print(f"val loss {old}, best val acc {n / 3}, time: {n / 7}, loss at epoch {n / 9}")
+    for x, y in val_loader:
+        print(f"val loss {measure(x, y)[0]}")
+    for kind in range(3):
+        print(f"accuracy: {model(X)[0, kind]}")
+print(f"test loss {run_over(val_loader)[0]}")
+"""
+    assert curves(Lab(tmp_path, SETUP).train(cell)).keys() == {"loss"}
+
+
+@pytest.mark.parametrize(
+    ("message", "labels"),
+    [
+        ("print('LOSS train {} valid {}'.format(a, b))", {"a": "loss train", "b": "val loss"}),
+        ("log('[D loss: %f] [%d%%] Acc@1 %.1f' % (a, n, b))", {"a": "d loss", "b": "acc1"}),
+        ("print(f'Loss after {n} batches: {a}', 'F1 score =', b)", {"a": "loss", "b": "f1 score"}),
+        ("print(f'Accuracy on the test images: {a}')", {"a": "test acc"}),
+        ("print(f'Validation loss decreased ({a} --> {b}). Best acc {c}, loss scale {d}')", {}),
+    ],
+)
+def test_labels(message, labels):
+    found = labelled_in(ast.parse(message).body[0])
+    assert {ast.unparse(one.value): one.label for one in found if one.is_a_measure} == labels
