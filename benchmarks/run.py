@@ -161,10 +161,10 @@ def latency(kernel):
         return time.perf_counter() - began
 
     def click():
-        kernel.until(lambda: not kernel.button("Pause")[1]["disabled"])
+        kernel.until(lambda: kernel.offers("Pause"))
         began = time.perf_counter()
         kernel.click("Pause")
-        kernel.until(lambda: kernel.button("Pause")[1]["disabled"])
+        kernel.until(lambda: kernel.offers("Resume"))
         took = time.perf_counter() - began
         kernel.click("Resume")
         time.sleep(0.1)

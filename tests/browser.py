@@ -96,7 +96,7 @@ class Tab:
         self.page.keyboard.press("i")
 
     def panel(self, index=0):
-        return self.page.locator(".ik-panel").nth(index)
+        return self.page.locator(".ik-panel:not(.ik-copy)").nth(index)
 
     def button(self, name, panel=0):
         return self.panel(panel).get_by_role("button", name=name)

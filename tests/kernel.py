@@ -258,16 +258,20 @@ class Kernel:
             -1
         ]
 
+    def offers(self, name):
+        """Whether a panel shows that button."""
+        found = any(one.get("description", "").startswith(name) for one in self.widgets.values())
+        return found and not self.button(name)[1]["disabled"]
+
     def click(self, name):
-        self.until(lambda: any(one.get("description", "").startswith(name) for one in self.widgets.values()), name)
-        self.until(lambda: not self.button(name)[1]["disabled"], f"{name} to be enabled")
+        self.until(lambda: self.offers(name), f"the button {name}")
         content = {"comm_id": self.button(name)[0], "data": {"method": "custom", "content": {"event": "click"}}}
         self.client.shell_channel.send(self.client.session.msg("comm_msg", content))
 
     def panel(self):
         """The HTML of the latest panel."""
         values = [state["value"] for state in self.widgets.values() if state.get("_model_name") == "HTMLModel"]
-        return "".join(value for value in values[-3:] if not value.startswith("<style"))
+        return "".join(value for value in values[-5:] if not value.startswith("<style"))
 
     def reset(self, folder):
         """Ready for the next test, in its own folder, without the cost of a new process."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from .. import _text
 from .goal import Goal
@@ -87,14 +87,30 @@ class Divergence:
     is_finite: bool = True
 
 
-@dataclass(frozen=True)
-class Point:
-    """A stretch of steps of one metric."""
+class Point(NamedTuple):
+    """The values of one metric from step `first` to step `last`."""
 
-    step: float
+    first: int
+    last: int
     low: float
     high: float
     mean: float
+    size: int  # how many values there were
+    low_step: int  # or -1, from a checkpoint that did not keep it
+    high_step: int
+    end: float  # the value at `last`
+
+    @property
+    def step(self) -> float:
+        return (self.first + self.last) / 2
+
+    def joined(self, later: Point) -> Point:
+        lower, higher = later if later.low < self.low else self, later if later.high > self.high else self
+        size = self.size + later.size
+        mean = self.mean * (self.size / size) + later.mean * (later.size / size)
+        return Point(
+            self.first, later.last, lower.low, higher.high, mean, size, lower.low_step, higher.high_step, later.end
+        )
 
 
 @dataclass(frozen=True)
@@ -139,6 +155,7 @@ class Status:
     continuable: Written | None = None  # an earlier attempt's unfinished work
     saved_at: tuple[int, ...] = ()
     resumed_at: tuple[int, ...] = ()
+    epochs: tuple[tuple[int, int], ...] = ()  # the number and the last step of some that have ended
     resources: Resources | None = None
     warnings: tuple[str, ...] = ()
     wanted: str = ""  # "pause", "stop" or "finish", until it has happened

@@ -33,12 +33,13 @@ if TYPE_CHECKING:
 
 MOST_POINTS = 240
 MOST_CURVES = 24
+_MOST_EPOCHS = 60
 _FORMULA = ("=", "+", "-", "@", "\t", "\r", "'")
 _HEADER = "step,metric,value\n"
 
 
 class Series(Struct):
-    """Buckets of [first step, last step, low, high, sum, count]. When they run out, neighbours merge."""
+    """Buckets with the fields of a `Point`, but the sum in place of the mean. When they run out, neighbours merge."""
 
     buckets: list[list[int | float]] = msgspec.field(default_factory=list)
     width: int = 1
@@ -51,26 +52,60 @@ class Series(Struct):
             if not self.not_finite or (len(self.not_finite) < 20 and step > 1.1 * self.not_finite[-1]):
                 self.not_finite.append(step)
         elif buckets and (bucket := buckets[-1])[5] < self.width:
-            bucket[1], bucket[4], bucket[5] = step, bucket[4] + value, bucket[5] + 1
+            bucket[1], bucket[8] = step, value
+            bucket[4] += value
+            bucket[5] += 1
             if value < bucket[2]:
-                bucket[2] = value
+                bucket[2], bucket[6] = value, step
             elif value > bucket[3]:
-                bucket[3] = value
+                bucket[3], bucket[7] = value, step
         else:
             if len(buckets) == MOST_POINTS:
-                pairs = zip(buckets[::2], buckets[1::2], strict=True)
-                buckets[:] = [
-                    [a[0], b[1], min(a[2], b[2]), max(a[3], b[3]), a[4] + b[4], a[5] + b[5]] for a, b in pairs
-                ]
+                buckets[:] = map(_merged, buckets[::2], buckets[1::2])
                 self.width *= 2
-            buckets.append([step, step, value, value, value, 1])
+            buckets.append([step, step, value, value, value, 1, step, step, value])
+
+    def complete(self) -> None:
+        """An older checkpoint's buckets end with the count."""
+        for bucket in self.buckets:
+            if len(bucket) == 6:
+                step = bucket[1] if bucket[0] == bucket[1] else -1
+                bucket += [step, step, _mean(bucket)]
 
     def curve(self, name: str) -> Curve:
-        buckets = self.buckets
-        points = tuple(Point((b[0] + b[1]) / 2, b[2], b[3], b[4] / b[5]) for b in buckets)
-        count = sum(bucket[5] for bucket in buckets)
-        is_dense = count > 3 and 4 * count > buckets[-1][1] - buckets[0][0]
+        points = tuple([Point._make((*b[:4], _mean(b), *b[5:])) for b in self.buckets])
+        count = sum(point.size for point in points)
+        is_dense = count > 3 and 4 * count > points[-1].last - points[0].first
         return Curve(name, points, self.last, tuple(self.not_finite), is_dense)
+
+
+def _merged(a: list[float], b: list[float]) -> list[float]:
+    lower, higher = b if b[2] < a[2] else a, b if b[3] > a[3] else a
+    return [a[0], b[1], lower[2], higher[3], a[4] + b[4], a[5] + b[5], lower[6], higher[7], b[8]]
+
+
+def _mean(bucket: list[float]) -> float:
+    mean = bucket[4] / bucket[5]
+    return mean if bucket[2] <= mean <= bucket[3] else bucket[2] / 2 + bucket[3] / 2  # the sum may have overflowed
+
+
+class EpochMarks(Struct):
+    """Where epochs have ended. When the marks run out, only every 5th is kept, then every 10th, 50th and so on."""
+
+    marks: tuple[tuple[int, int], ...] = ()  # the epoch's number, and its last step
+    count: int = 0
+    stride: int = 1
+    step: int = 0  # at which the latest ended
+
+    def add(self, number: int, step: int) -> None:
+        """A pass that has not trained is none, and neither is that of a loop round the epochs."""
+        if step > self.step:
+            self.step, self.count = step, self.count + 1
+            if not self.count % self.stride:
+                self.marks += ((number, step),)
+                if len(self.marks) == _MOST_EPOCHS:
+                    factor = 5 if str(self.stride)[0] == "1" else 2
+                    self.marks, self.stride = self.marks[factor - 1 :: factor], self.stride * factor
 
 
 class MetricsRecord(Struct):
@@ -81,6 +116,7 @@ class MetricsRecord(Struct):
     saved: list[int]
     resumed: list[int]
     sent: SentRecord = msgspec.field(default_factory=SentRecord)
+    epochs: EpochMarks = msgspec.field(default_factory=EpochMarks)
 
 
 class MetricHistory:
@@ -90,6 +126,7 @@ class MetricHistory:
         self.queue: collections.deque[tuple[int, str, object]] = collections.deque()
         self.saved_at: list[int] = []
         self.resumed_at: list[int] = []
+        self.epochs = EpochMarks()  # only the training thread adds to them
         self.on_loss: Callable[[int, str, float], None] | None = None
         self.repeats: RepeatedSteps | None = None
         self._series: dict[str, Series] = {}
@@ -213,12 +250,16 @@ class MetricHistory:
                 name: Series([list(bucket) for bucket in one.buckets], one.width, one.last, list(one.not_finite))
                 for name, one in self._series.items()
             }
-            return MetricsRecord(series, self._length, list(self.saved_at), self.resumed_at[-40:], self._sent.record())
+            saved, resumed, epochs = list(self.saved_at), self.resumed_at[-40:], msgspec.structs.replace(self.epochs)
+            return MetricsRecord(series, self._length, saved, resumed, self._sent.record(), epochs)
 
     def adopt(self, record: MetricsRecord, step: int) -> None:
         with self.lock:
             self._cells |= {name: _cell(name) for name in record.series}
+            for series in record.series.values():
+                series.complete()
             self._series |= record.series
+            self.epochs = record.epochs
             self._sent = SentCurves(record.sent)
             for name in record.series.keys() - record.sent.own.keys() - {*record.sent.labels.values()}:
                 self._sent.see(name, record.series[name].last)

@@ -40,37 +40,45 @@ class Progress:
     def __init__(self) -> None:
         self.bars: tuple[Bar, ...] = ()
         self.step_loop: Loop | None = None  # the latest
+        self._latest: list[Loop] = []  # that one and those round it, for when they have been left
         self.rate: float | None = None
         self.remaining: float | None = None
         self.waiting_share: float | None = None
         self._samples: collections.deque[tuple[float, int, float]] = collections.deque()
         self._start: tuple[Loop, float, float] | None = None
 
+    def enter(self, frame: Frame, loop: Loop) -> None:
+        """Another training loop has made its first step."""
+        self.step_loop, self._latest = loop, _open_loops(frame)
+
     def update(self, frame: Frame, step: int, waited: float, elapsed: float) -> None:
-        loops = [loop for open_frame in frame.stack() for loop in list(open_frame.loops) if loop.role is not Role.INNER]
-        if not loops or not any(loop.role is not Role.SIDE for loop in loops):
+        loops = _open_loops(frame)
+        if not any(loop.role is not Role.SIDE for loop in loops):
+            if latest := self._latest:  # left by a break, a return or an error
+                self.bars, self.remaining = _bars(latest), None
             return
-        counted = None if loops[-1].role is Role.OUTER else loops[-1]  # by the passes that it has ended
-        bars = [
-            Bar(_label(loop, loops), loop.passes - loop.is_inside, _total(loop), loop.is_inside and loop is not counted)
-            for loop in loops
-        ]
-        self.bars = (*bars, *self._finished_batches()) if loops[-1].role is Role.OUTER else tuple(bars)
+        self.bars = (*_bars(loops), *self._finished_batches()) if loops[-1].role is Role.OUTER else _bars(loops)
         self._measure(step, waited, elapsed)
         self._estimate(loops, elapsed)
 
     def complete(self, loop: Loop) -> None:
         """The outermost loop has run out."""
+        self._latest = []
         inner = self._finished_batches() if loop.role is Role.OUTER else ()
         self.bars, self.remaining = (Bar(_label(loop, [loop]), loop.passes, _total(loop)), *inner), None
 
     def _finished_batches(self) -> tuple[Bar, ...]:
         """Between two epochs the bar of batches stays, so that the panel does not jump."""
         loop = self.step_loop
-        return (Bar("batch", loop.passes, _total(loop)),) if loop else ()
+        return (Bar("batch", loop.passes - loop.is_inside, _total(loop)),) if loop else ()
+
+    def forget_the_pace(self) -> None:
+        self._samples.clear()
+        self._start = self.rate = self.remaining = self.waiting_share = None
 
     def release(self) -> None:
         self._start = self.step_loop = None
+        self._latest = []
 
     def _measure(self, step: int, waited: float, elapsed: float) -> None:
         samples = self._samples
@@ -96,6 +104,18 @@ class Progress:
             self._start, self.remaining = (loops[0], done, elapsed) if self._samples else None, None
         elif done > self._start[1]:
             self.remaining = max(0.0, (1 - done) * (elapsed - self._start[2]) / (done - self._start[1]))
+
+
+def _open_loops(frame: Frame) -> list[Loop]:
+    return [loop for open_frame in frame.stack() for loop in list(open_frame.loops) if loop.role is not Role.INNER]
+
+
+def _bars(loops: list[Loop]) -> tuple[Bar, ...]:
+    counted = None if loops[-1].role is Role.OUTER else loops[-1]  # by the passes that it has ended
+    return tuple(
+        Bar(_label(loop, loops), loop.passes - loop.is_inside, _total(loop), loop.is_inside and loop is not counted)
+        for loop in loops
+    )
 
 
 def _total(loop: Loop) -> int | None:

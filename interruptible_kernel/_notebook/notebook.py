@@ -53,7 +53,7 @@ class Notebook:
 
     def __init__(self, shell: InteractiveShell, undo: contextlib.ExitStack) -> None:
         self._shell, self._kernel = shell, getattr(shell, "kernel", None)
-        self._signals, self._channel = Signals(shell, undo), Channel(shell, undo)
+        self._signals, self._channel = Signals(shell, undo, self._leave_the_panels), Channel(shell, undo)
         self._router, self.tracebacks = Router(shell, undo), Tracebacks(shell, undo)
         self._interference, self.crash_notices = InterferenceWatch(shell, undo), CrashNotices(shell, undo)
         self.mirrors = Mirrors()
@@ -347,6 +347,7 @@ class Notebook:
         if runs.current.session:
             raise BadInput("`%%train` cannot be used inside a run.")
         if (run := runs.live()) and run.state is State.running:
+            self._presenter(run).show_after_a_refusal()
             raise BadInput(
                 f"`{run._control.options.name}` is still running, and a kernel has one live run. "
                 "Wait for it with `%train wait`, or stop it with `%train stop`; then run this cell again."
@@ -385,6 +386,10 @@ class Notebook:
         if run and (earlier := run._control.continuable):
             self._route = self._presenter(run).route
             self.rewind(run, earlier.path)
+
+    def _leave_the_panels(self) -> None:
+        for presenter in list(self._presenters.values()):
+            presenter.leave()
 
     def _close_panels(self, kept: int) -> None:
         for control in list(self._presenters)[: -kept or None]:

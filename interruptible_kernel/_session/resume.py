@@ -290,10 +290,9 @@ class Resume:
 
     def _adopt(self) -> Path:
         """Return the checkpoint's file of metrics."""
-        found, record, clock = self._found, self._found.saved_state.record, self._status.clock
+        found, record = self._found, self._found.saved_state.record
         self._status.metrics.adopt(record.metrics, found.step)
-        clock.before, clock.began = record.elapsed, record.began
-        clock.start()
+        self._status.go_on_from(record.elapsed, record.began)
         written_at = min(found.path.stat().st_mtime, time.time())
         self._control.checkpoint = Written(found.path, found.step, size_of(found.path), written_at)
         self._monitor.note_step(found.step)

@@ -74,10 +74,11 @@ class SafePoints:
 
     def fit_step_done(self, frame: Frame, loop: Loop) -> None:
         step, progress = self._trace.journal.steps, self._status.progress
-        if progress.step_loop is None:
-            self._checkpointer.reserve_memory(frame)
-            self._steering.first_step_done()
-        progress.step_loop = loop
+        if progress.step_loop is not loop:
+            if progress.step_loop is None:
+                self._checkpointer.reserve_memory(frame)
+                self._steering.first_step_done()
+            progress.enter(frame, loop)
         self._monitor.note_step(step)
         self._status.visit_the_devices()
         self._steering.step_done(frame, loop)
@@ -88,6 +89,7 @@ class SafePoints:
         self._collector.add(self._control.step, values)
 
     def fit_epoch_done(self, epochs: Loop) -> None:
+        self._status.metrics.epochs.add(epochs.passes, self._control.step)
         self._steering.epoch_done(epochs)
 
     def fit_ends(self, frame: Frame, loop: Loop) -> None:
@@ -95,7 +97,10 @@ class SafePoints:
         self._steering.epoch_done(loop)
 
     def pass_done(self, frame: Frame, loop: Loop) -> None:
-        self._collector.after_pass(frame, loop, self._control.step)
+        step = self._control.step
+        self._collector.after_pass(frame, loop, step)
+        if not loop.is_over_phases:
+            self._status.metrics.epochs.add(loop.passes, step)
         self._status.visit_the_devices()
         self._steering.epoch_done(loop)
 

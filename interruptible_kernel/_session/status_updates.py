@@ -55,11 +55,19 @@ class StatusUpdater:
                 curves=metrics.curves() if with_curves else self._control.latest.curves,
                 saved_at=tuple(metrics.saved_at),
                 resumed_at=tuple(metrics.resumed_at),
+                epochs=metrics.epochs.marks,
             )
 
     def note_position(self, frame: Frame, waited: float) -> None:
         with self._lock:
             self.progress.update(frame, self._control.step, waited, self.clock.elapsed)
+
+    def go_on_from(self, elapsed: float, began: float) -> None:
+        """Take over a checkpoint's clock. What was measured by this run's own would not fit with it."""
+        with self._lock:
+            self.clock.before, self.clock.began = elapsed, began
+            self.clock.start()
+            self.progress.forget_the_pace()
 
     def note_completed(self, loop: Loop) -> None:
         with self._lock:

@@ -34,7 +34,7 @@ def test_a_sweep_is_listed_compared_and_shown_after_a_restart(kernel):
         ("1.02", "0.02", "at", "6", "0.04"),
     ]
     html = kernel.run("%train compare").of_kind("display_data")[0]["data"]["text/html"]
-    assert (html.count("attempt-2"), html.count('role="img"')) == (3, 3)
+    assert (html.count("attempt-2 <b>"), html.count('role="img"')) == (3, 3)
     assert "train, attempt-3: finished · step 12" in kernel.must("%train status")
     table = "__import__('pandas').DataFrame(ik.attempts('train'))"
     assert kernel.value(f"{table}.sort_values('best_val_loss').lr.tolist()") == [0.02, 0.01, 0.04]

@@ -52,7 +52,7 @@ def test_on_colab_it_warns_once_files_runs_by_id_and_keeps_the_panel(kernel):
     kernel.must(COLAB + "__session__ = '/fileId=1Ab-c'")
     try:
         for flags, warnings in (("", 1), ("--isolate", 0)):
-            request = kernel.run(f"%%train {flags}\n{loop(1)}poll_input()\nclear()")
+            request = kernel.run(f"%%train {flags}\n{loop(1)}poll_input()\nprint('to be cleared')\nclear()")
             kinds = [message["msg_type"] for message in request.messages]
             assert (request.status, request.text.count("will not last")) == ("ok", warnings), request.text
             assert "display_data" in kinds[kinds.index("clear_output") :]

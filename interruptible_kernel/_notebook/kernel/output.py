@@ -6,6 +6,7 @@ a subclass that asks which thread is writing. Logging handlers and bars that alr
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import os
@@ -21,9 +22,11 @@ from IPython.core.interactiveshell import InteractiveShell
 from ... import _log, _text
 from ..._control.threads import new_lock
 from ..._patches import override, replace_attribute
+from .cell_outputs import CellOutputs, overwritten
 
 FREE_LINES, FREE_CHARACTERS = 3000, 2_000_000  # shown in full, at any pace
 LINES_A_SECOND, CHARACTERS_A_SECOND = 10, 20_000  # and then
+_RECENT = 4000  # characters that are kept for a reloaded page
 
 
 class Route:
@@ -32,19 +35,31 @@ class Route:
     def __init__(self, kernel: Any) -> None:
         self.parent: dict[str, Any] = {}
         self.log_file: Callable[[], Path | None] | None = None
-        self.was_cleared = False
+        self.recent = ""  # the end of what the run has printed
+        self.notices: collections.deque[str] = collections.deque(maxlen=8)
         self._kernel = kernel
         self._pending: list[tuple[str, str]] = []
         self._lock = new_lock()
         self._lines, self._characters, self._refilled = float(FREE_LINES), float(FREE_CHARACTERS), time.monotonic()
         self._has_overflowed = False
         self._capturing: set[str] = set()
+        self._output_widgets: list[Any] = []
+        self._outputs, self._cell_id = CellOutputs(self.publish), None
+        self._forgets = False  # the recent output, at the next print
         self.follow_this_cell()
 
     def follow_this_cell(self) -> None:
-        self.flush()
-        if self._kernel:
-            self.parent = self._kernel.get_parent("shell").get("header", {})
+        with self._lock:
+            self.flush()
+            request = self._kernel.get_parent("shell") if self._kernel else {}
+            if request.get("header", {}) != self.parent:
+                self.parent, self._outputs = request.get("header", {}), CellOutputs(self.publish)
+                self._cell_id = request.get("metadata", {}).get("cellId")
+
+    def is_being_run_again(self) -> bool:
+        """Whether the cell that is running is this route's own, whose outputs the front end has then dropped."""
+        request: dict[str, Any] = self._kernel.get_parent("shell") if self._cell_id else {}
+        return bool(request) and request.get("metadata", {}).get("cellId") == self._cell_id
 
     def write(self, stream: str, text: str) -> int:
         if not isinstance(text, str):
@@ -56,18 +71,29 @@ class Route:
         """One of our own notices, which are never held back."""
         with self._lock:
             self.flush()
-            self._send("stderr" if is_warning else "stdout", text + "\n")
+            self._send("stderr" if is_warning else "stdout", text + "\n", is_ours=True)
 
     def flush(self) -> None:
         with self._lock:
-            count = len(self._pending)
+            if not (count := len(self._pending)):
+                return
             taken, self._pending[:count] = self._pending[:count], []
             for stream, parts in itertools.groupby(self._within_budget(taken), key=lambda part: part[0]):
-                self._send(stream, "".join(text for _, text in parts))
+                text = "".join(text for _, text in parts)
+                before, self._forgets = "" if self._forgets else self.recent, False
+                self.recent = overwritten(before + text[-10 * _RECENT :])[-_RECENT:]
+                self._send(stream, text)
 
-    def display(self, data: dict[str, Any], display_id: str | None = None, *, update: bool = False) -> None:
-        content = {"data": data, "metadata": {}, "transient": {"display_id": display_id} if display_id else {}}
-        self.publish("update_display_data" if update else "display_data", content)
+    def display(self, data: dict[str, Any]) -> None:
+        self.forward("display_data", {"data": data, "metadata": {}, "transient": {}})
+
+    def pin(self, display_id: str, data: dict[str, Any]) -> None:
+        with self._lock:
+            self._outputs.pin(display_id, data)
+
+    def update(self, display_id: str, data: dict[str, Any]) -> None:
+        with self._lock:
+            self._outputs.update(display_id, data)
 
     def publish(self, kind: str, content: dict[str, Any], **more: object) -> None:
         socket = self._kernel.iopub_socket
@@ -75,23 +101,37 @@ class Route:
 
     def forward(self, kind: str, content: dict[str, Any], metadata: object = None, buffers: object = None) -> None:
         """A message of the run's own, after what it has printed."""
-        self.flush()
-        self.publish(kind, content, metadata=metadata, buffers=buffers)
-        state = content["data"].get("state", {}) if kind == "comm_msg" else {}
-        if "msg_id" in state:  # an Output widget of another process begins or ends capturing
-            (self._capturing.add if state["msg_id"] else self._capturing.discard)(content["comm_id"])
-        if kind == "clear_output" and not content.get("output_tags"):  # with Colab's tags, only those outputs go
-            # Inside an Output widget, as under rich's bars, only that widget is cleared.
-            outputs = sys.modules["ipywidgets"].Output
-            self.was_cleared = not (
-                self._capturing or any(isinstance(one, outputs) and one.msg_id for one in _widgets())
-            )
+        with self._lock:
+            self.flush()
+            # With Colab's tags, only those outputs go.
+            if kind == "clear_output" and not content.get("output_tags") and not self._is_captured():
+                self._outputs.clear(waits=bool(content.get("wait")))
+                self._lines, self._characters, self._forgets = FREE_LINES, FREE_CHARACTERS, True
+            elif kind in ("display_data", "update_display_data") and not self._is_captured():
+                self._outputs.display(kind, content)
+            else:
+                self.publish(kind, content, metadata=metadata, buffers=buffers)
+            state = content["data"].get("state", {}) if kind == "comm_msg" else {}
+            if "msg_id" in state:  # an Output widget of another process begins or ends capturing
+                (self._capturing.add if state["msg_id"] else self._capturing.discard)(content["comm_id"])
 
-    def _send(self, stream: str, text: str) -> None:
+    def note_capturing(self, widget: Any) -> None:
+        """An Output widget of this process is about to begin or end capturing."""
+        with self._lock:
+            self.flush()
+            self._output_widgets = [widget, *(one for one in self._output_widgets if one.msg_id and one is not widget)]
+
+    def _is_captured(self) -> bool:
+        """Inside an Output widget, as under rich's bars, the front end shows and clears all in that widget."""
+        return bool(self._capturing) or any(widget.msg_id for widget in self._output_widgets)
+
+    def _send(self, stream: str, text: str, *, is_ours: bool = False) -> None:
         if self._kernel is None:
             print(text, end="", file=getattr(sys, stream), flush=True)
-        elif text:
+        elif text and self._is_captured():
             self.publish("stream", {"name": stream, "text": text})
+        elif text:
+            self._outputs.write(stream, text, is_ours=is_ours)
 
     def _within_budget(self, parts: list[tuple[str, str]]) -> list[tuple[str, str]]:
         now = time.monotonic()
@@ -129,11 +169,6 @@ def display_message(data: object, metadata: object, keywords: dict[str, object])
 
     content = {"data": encode_images(data), "metadata": metadata or {}, "transient": keywords.get("transient") or {}}
     return "update_display_data" if keywords.get("update") else "display_data", json_clean(content)
-
-
-def _widgets() -> list[Any]:
-    module = sys.modules["ipywidgets.widgets.widget"]
-    return list((module._instances if hasattr(module, "_instances") else module.Widget.widgets).values())
 
 
 class Router:
@@ -196,8 +231,10 @@ class Router:
             vars(stream)["write"] = getattr(write, "inner", write)
 
         def flush(stream: Any) -> None:
-            if not self._route():
+            if not (route := self._route()):
                 base.flush(stream)
+            elif (caller := sys._getframe(1)).f_globals.get("__name__") == "ipywidgets.widgets.widget_output":
+                route.note_capturing(caller.f_locals["self"])  # all other flushes wait for the panel's
 
         return {"write": property(get_write, set_write, lambda stream: vars(stream).pop("write", None)), "flush": flush}
 

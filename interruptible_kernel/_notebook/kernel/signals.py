@@ -38,8 +38,9 @@ _RUNS_OR_WAITS = re.compile(r"\s*(%%train\s|%train +(resume|wait)\b.*\s*\Z)")
 class Signals:
     """The handlers, which all run in the main thread."""
 
-    def __init__(self, shell: InteractiveShell, undo: contextlib.ExitStack) -> None:
-        self._process = os.getpid()
+    def __init__(self, shell: InteractiveShell, undo: contextlib.ExitStack, on_leaving: Callable[[], None]) -> None:
+        """`on_leaving` is called as the kernel ends, once a live run has been saved."""
+        self._process, self._on_leaving = os.getpid(), on_leaving
         self._late_handler = contextlib.ExitStack()
         self._kernel = kernel = getattr(shell, "kernel", None)
         self._interrupted: object = None  # the request that was the latest when the idle handler last ran
@@ -135,6 +136,7 @@ class Signals:
         deadline = time.monotonic() + seconds
         if (run := runs.live()) and run.state in (State.running, State.paused):
             run._runner.leave(seconds)
+            self._on_leaving()
         for mirror in filter(None, (run._control.mirror for run in runs.all_runs())):
             mirror.wait(lambda: time.monotonic() > deadline or mirror.is_stuck())  # noqa: B023
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
+import time
 from html import escape
 from pathlib import Path
 
@@ -15,9 +17,23 @@ STYLE = "<style>" + re.sub(r"/\*.*?\*/|\s*\n\s*", "", _SHEET) + "</style>"
 _SIGNS = {"running": "●", "paused": "❚❚", "stalled": "▲", "stopped": "■", "finished": "✓", "failed": "✕"}
 
 
-def whole(status: Status) -> str:
-    """With no widget round it: what a saved or exported notebook shows."""
-    return f'{STYLE}<div class="ik-panel tex2jax_ignore mathjax_ignore">{head(status)}{body(status)}</div>'
+def whole(status: Status, charts: chart.Charts | None = None, copy_of: str = "") -> str:
+    """With no widget round it: what a saved or exported notebook shows. `copy_of` names the widget that hides it."""
+    classes = f"ik-copy ik-copy-{copy_of}" * bool(copy_of)
+    drawn = (charts or chart.charts(status)).lasting
+    content = head(status, is_a_copy=True) + body(dataclasses.replace(status, resources=None), drawn)
+    return f'{STYLE}<div class="ik-panel tex2jax_ignore mathjax_ignore {classes}">{content}</div>'
+
+
+def style_hiding(copy_of: str) -> str:
+    """For the widget, so that its copy is hidden for just as long as the widget is there."""
+    copy = f".ik-copy-{copy_of}"
+    return STYLE.replace("</style>", f"{copy}{{display:none}}.jp-OutputArea-child:has({copy}){{display:none}}</style>")
+
+
+def veil(beat: int) -> str:
+    text = "<b>No news from the kernel.</b> It has died, is blocked or is out of reach. This is the last known state."
+    return f'<div class="ik-veil" data-beat="{beat}"><span>{text}</span></div>'
 
 
 def comparison(table: list[tuple[str, ...]], charts: list[str], note: str) -> str:
@@ -31,8 +47,11 @@ def comparison(table: list[tuple[str, ...]], charts: list[str], note: str) -> st
     )
 
 
-def head(status: Status) -> str:
+def head(status: Status, *, is_a_copy: bool = False) -> str:
     tone = "stalled" if status.activity == "stalled" else "failed" if status.divergence else status.state.value
+    state = summary.state(status)
+    if is_a_copy and status.state._is_live:  # it may be read long after the kernel has gone
+        tone, state = "stopped", f"{state} as of {time.strftime('%d %b, %H:%M:%S %Z')}"
     facts = [
         ("step", f"{status.step:,}"),
         ("speed", summary.speed(status) if status.state is State.running else ""),
@@ -55,16 +74,16 @@ def head(status: Status) -> str:
         there = f'<span title="{escape(mirror.url)}">{label} {summary.mirrored(status)}</span>'
     path = escape(_text.path(status.checkpoint.path)) if status.checkpoint else ""
     return (
-        f'<div class="ik-{tone}"><div class="ik-top"><span class="ik-name">{chart.plain(status.name)}</span>'
-        f'<span class="ik-state"><span aria-hidden="true">{_SIGNS[tone]}</span>{summary.state(status)}</span>'
+        f'<div class="ik-{tone}"><div class="ik-top"><b class="ik-name">{chart.plain(status.name)}</b> '
+        f'<span class="ik-state"><span aria-hidden="true">{_SIGNS[tone]}</span> {escape(state)}</span> '
         f'<span class="ik-saved" title="{path}"><span class="ik-quiet">{here}</span> '
-        f"{summary.saved(status)}</span>{there}</div>"
+        f"{summary.saved(status, with_age=not is_a_copy)}</span> {there}</div>"
         f'<div class="ik-bars">{"".join(map(_bar, status.bars))}</div>'
         f"{_facts(facts, 'ik-facts')}{''.join(alerts)}</div>"
     )
 
 
-def body(status: Status) -> str:
+def body(status: Status, charts: str) -> str:
     facts: list[tuple[str, str]] = []
     if (used := status.resources) and status.state._is_live:
         workers = f" with {used.workers} worker{'s' * (used.workers > 1)}" if used.workers else ""
@@ -74,12 +93,13 @@ def body(status: Status) -> str:
             ("memory", f"{_text.size(used.memory)} of {limit}{workers}"),
         ]
         facts += [("GPU memory", f"{_text.size(used.gpu[0])} of {_text.size(used.gpu[1])}")] if used.gpu else []
-    if status.waiting_share is not None:
+    if status.waiting_share is not None and status.waiting_share >= 0.005:
         facts.append(("waiting for data", f"{status.waiting_share:.0%}"))
     if status.curves:
         facts += [("▲", "checkpoint")] * bool(status.saved_at) + [("┊", "resumed")] * bool(status.resumed_at)
         facts += [("★", "best")] * bool(status.best) + [("━", "before the rewind")] * bool(status.abandoned)
-    return chart.charts(status) + _facts(facts, "ik-facts ik-foot")
+        facts += [("▒", "squeezed scale")] * ("ik-band" in charts)
+    return charts + _facts(facts, "ik-facts ik-foot")
 
 
 def _bar(bar: Bar) -> str:
@@ -90,13 +110,14 @@ def _bar(bar: Bar) -> str:
         fill, count = 'class="ik-fill ik-open"', f"{done:,}"
     known = f' aria-valuenow="{bar.done}" aria-valuemax="{bar.total}"' if bar.total else ""
     return (
-        f'<span class="ik-quiet">{chart.plain(bar.label)}</span><div class="ik-track" role="progressbar" '
-        f'aria-label="{escape(bar.label)}"{known}><div {fill}></div></div><span class="ik-count">{count}</span>'
+        f'<div><span class="ik-quiet">{chart.plain(bar.label)}</span> <span class="ik-track" role="progressbar" '
+        f'aria-label="{escape(bar.label)}"{known}><span {fill}></span></span>'
+        f'<span class="ik-count">{count}</span></div>'
     )
 
 
 def _facts(facts: list[tuple[str, str]], classes: str) -> str:
-    shown = "".join(f'<span class="ik-quiet">{name} <b>{value}</b></span>' for name, value in facts if value)
+    shown = " ".join(f'<span class="ik-quiet">{name} <b>{value}</b></span>' for name, value in facts if value)
     return shown and f'<div class="{classes}">{shown}</div>'
 
 

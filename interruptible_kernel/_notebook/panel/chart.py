@@ -1,23 +1,39 @@
-"""Line charts as inline SVG. The lines stretch with the window; the labels are HTML, so they do not."""
+"""Line charts as SVG, whose lines stretch with the window while the labels keep their size.
+
+An untrusted notebook, or one on a website, loses style sheets and inline SVG. So each chart also comes as an image,
+which the style sheet hides, while the chart proper is hidden until the style sheet shows it.
+"""
 
 from __future__ import annotations
 
-import dataclasses
+import base64
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from html import escape
 
 from ... import _text
 from ..._control.status import Curve, Point, Status
-from ..._text import number
+from . import lines, readout
+from .axis import HEIGHT, Axis, round_numbers
 
 _MOST_CHARTS = 6
+_MOST_DOTS = 40
 # Told apart by their dashes as well as their colours, which show on light and dark.
-_PENS = (("#2b87db", ""), ("#e8790c", "5 3"), ("#1fa37a", "1.5 3"), ("#c464b4", "8 3 2 3"))
-_MORE_PENS = (("#d64545", "3 2"), ("#8a8a8a", "10 3"), ("#a8a000", "1.5 2 5 2"), ("#00a5bd", "6 6"))
+_PENS = (("#2b87db", ""), ("#d96f08", "5 2"), ("#1fa37a", "1.5 2"), ("#c464b4", "8 2 2 2"))
+_MORE_PENS = (("#d64545", "3 2"), ("#8a8a8a", "10 3"), ("#948d00", "1.5 2 5 2"), ("#009bb3", "6 6"))
 MOST_OVERLAID = len(_PENS + _MORE_PENS)
 _FAMILIES = (re.compile("loss", re.I), re.compile(r"(^|[_./ ])acc", re.I))
+_INK = "currentColor"
+
+
+@dataclass(frozen=True)
+class Charts:
+    """As HTML."""
+
+    live: str = ""
+    lasting: str = ""  # with the images
 
 
 def plain(text: str) -> str:
@@ -25,150 +41,194 @@ def plain(text: str) -> str:
     return escape(text).replace("$", "<span>$</span>")
 
 
-def charts(status: Status) -> str:
+def charts(status: Status) -> Charts:
     groups: dict[object, list[Curve]] = {}
     for curve in sorted(status.curves, key=lambda curve: ("loss" not in curve.name.lower(), curve.name == "lr")):
         family = next((family for family in _FAMILIES if family.search(curve.name)), curve.name)
         groups.setdefault(family if len(groups.get(family, ())) < len(_PENS) else curve.name, []).append(curve)
-    shown = list(groups.values())[:_MOST_CHARTS]
-    rest = "".join(_label(curve, "") for group in list(groups.values())[_MOST_CHARTS:] for curve in group)
-    drawn = "".join(_chart(group, status) for group in shown)
-    return drawn and f'<div class="ik-charts">{drawn}</div>' + (rest and f'<div class="ik-legend">{rest}</div>')
+    drawn = [_Chart(group, status).html() for group in list(groups.values())[:_MOST_CHARTS]]
+    rest = " ".join(
+        f"<span>{_name(curve)} <b>{_text.number(curve.last)}</b></span>"
+        for group in list(groups.values())[_MOST_CHARTS:]
+        for curve in group
+    )
+    rest = rest and f'<div class="ik-facts ik-quiet">{rest}</div>'
+    forms = "".join(one.live for one in drawn), "".join(one.lasting for one in drawn)
+    return Charts(*(form and f'<div class="ik-charts">{form}</div>{rest}' for form in forms))
 
 
 def overlay(metric: str, curves: list[Curve | None], last_step: int) -> str:
     """One metric of several attempts. Each keeps its pen from chart to chart, whichever are missing."""
     pens = [pen for pen, curve in zip(_PENS + _MORE_PENS, curves, strict=False) if curve]
-    return _chart([curve for curve in curves if curve], Status(metric, step=last_step), pens, metric)
+    return _Chart([curve for curve in curves if curve], Status(metric, step=last_step), pens, metric).html().lasting
 
 
-def _chart(curves: list[Curve], status: Status, pens: Sequence[tuple[str, str]] = _PENS, metric: str = "") -> str:
-    """With a `metric`, the curves are named after their attempts."""
-    abandoned = {old.name: old for old in status.abandoned if any(old.name == curve.name for curve in curves)}
-    ends = [curve.points[-1].step for curve in (*curves, *abandoned.values()) if curve.points]
-    last_step = max(
-        status.step, 1, *ends, *(step for one in (*curves, *abandoned.values()) for step in one.not_finite[:1])
-    )
-    # A branch that blew up must not flatten the one that counts, so it runs off the top instead.
-    highest = 2 * max((point.high for curve in curves for point in curve.points), default=math.inf)
-    in_view = [point for old in abandoned.values() for point in old.points if point.high <= highest]
-    y, y_ticks = _vertical_axis(
-        [point for curve in curves for point in curve.points] + in_view, metric or curves[0].name
-    )
+class _Chart:
+    """Curves on common axes. With a `metric`, they are named after their attempts."""
 
-    def x(step: float) -> float:
-        return 1000 * step / last_step
+    def __init__(
+        self, curves: list[Curve], status: Status, pens: Sequence[tuple[str, str]] = _PENS, metric: str = ""
+    ) -> None:
+        self._curves, self._status, self._pens, self._metric = curves, status, pens, metric
+        self._points = [lines.thinned(curve.points) for curve in curves]
+        names = {curve.name for curve in curves}
+        self._abandoned = {old.name: lines.thinned(old.points) for old in status.abandoned if old.name in names}
+        ends = [points[-1].last for points in (*self._points, *self._abandoned.values()) if points]
+        self._last_step = max(status.step, 1, *ends, *(step for curve in curves for step in curve.not_finite))
+        others = [point for points in self._abandoned.values() for point in points]
+        self._axis = Axis(metric or curves[0].name, self._points, others)
 
-    paths = [_path("".join(f"M0 {y(tick):.0f}H1000" for tick in y_ticks) + "M0 1000H1000", "var(--ik-line)", 1)]
-    paths.append(_path("".join(f"M{x(step):.0f} 0V1000" for step in status.resumed_at), "var(--ik-quiet)", 1, "2 3"))
-    labels = [f'<span class="ik-y" style="top:{y(tick) / 10:.1f}%">{number(tick)}</span>' for tick in y_ticks]
-    x_ticks = [tick for tick in _ticks(0, last_step) if tick == int(tick)]
-    labels += [f'<span class="ik-x" style="left:{x(tick) / 10:.1f}%">{_steps(tick)}</span>' for tick in x_ticks]
-    labels += [
-        f'<span class="ik-mark" style="left:{x(step) / 10:.1f}%">▲</span>' for step in sorted(set(status.saved_at))
-    ]
-    legend = []
-    for curve, (colour, dashes) in zip(curves, pens, strict=False):
-        if old := abandoned.get(curve.name):
-            paths.append(f'<g class="ik-abandoned">{_branch(old, curve, x, y, dashes)}</g>')
-        paths += _lines(dataclasses.replace(curve, name=metric or curve.name), x, y, colour, dashes)
-        if (best := status.best) and best.goal.metric == curve.name:
-            place = f"left:{x(best.step) / 10:.1f}%;top:{y(best.value) / 10:.1f}%"
-            labels.append(f'<span class="ik-best" style="{place}" title="best: {escape(str(best))}">★</span>')
-        labels += [
-            f'<span class="ik-bad" style="left:{x(s) / 10:.1f}%;top:0;transform:translateX(-50%)">✕</span>'
-            for s in curve.not_finite
-        ]
-        legend.append(_label(curve, f'<svg viewBox="0 0 16 8">{_path("M0 4H16", colour, 2, dashes)}</svg>'))
-    title = escape(metric or ", ".join(curve.name for curve in curves))
-    legend[:0] = [f'<b class="ik-title">{plain(_text.clip(metric, 40))}</b>'] * bool(metric)
-    return (
-        f'<div class="ik-chart"><div class="ik-legend">{"".join(legend)}</div><div class="ik-plot">'
-        f'<svg viewBox="0 0 1000 1000" preserveAspectRatio="none" role="img" aria-label="{title} by step">'
-        f"{''.join(paths)}</svg>{''.join(labels)}</div></div>"
-    )
-
-
-def _label(curve: Curve, swatch: str) -> str:
-    flag = f' <span class="ik-bad">✕ not finite at step {curve.not_finite[0]:,}</span>' if curve.not_finite else ""
-    return f"<span>{swatch}{plain(_text.clip(curve.name, 40))} <b>{number(curve.last)}</b>{flag}</span>"
-
-
-def _lines(
-    curve: Curve, x: Callable[[float], float], y: Callable[[float], float], colour: str, dashes: str
-) -> list[str]:
-    def through(points: Iterable[tuple[float, float]]) -> str:
-        return "M" + " ".join(f"{x(step):.0f} {y(value):.0f}" for step, value in points)
-
-    points = curve.points
-    if not points:
-        return []
-    if not curve.is_dense or curve.name == "lr":
-        dots = (
-            "".join(f"M{x(p.step):.0f} {y(p.mean):.0f}h.01" for p in points)
-            if len(points) <= 40 and not curve.is_dense
-            else ""
+    def html(self) -> Charts:
+        axis, ticks = self._axis, self._axis.ticks()
+        margin = max(40, 10 + 7 * max(len(text) for _, text in ticks))
+        drawing = (
+            '<svg viewBox="0 0 1000 1000" preserveAspectRatio="none" overflow="visible" fill="none" '
+            f'stroke-linejoin="round">{self._grid(ticks)}{self._lines()}</svg>'
+            f'<g fill="{_INK}" font-size="11" text-anchor="middle">{self._labels(ticks)}{self._marks()}</g>'
         )
-        spread = "".join(
-            f"M{x(p.step):.0f} {y(p.low):.0f}V{y(p.high):.0f}" for p in points if y(p.low) - y(p.high) > 30
+        title = escape(self._metric or ", ".join(curve.name for curve in self._curves)) + " by step"
+        named = [(_text.clip(curve.name, 24), points) for curve, points in zip(self._curves, self._points, strict=True)]
+        start = (
+            f'<div class="ik-chart"><div class="ik-legend">{self._legend()}</div>'
+            f'<div class="ik-plot" hidden style="margin-left:{margin}px">'
+            f'<svg role="img" aria-label="{title}" width="0" height="0">{drawing}</svg>'
+            f"{readout.columns(named, self._last_step, axis.text)}</div>"
         )
-        line = through((point.step, point.mean) for point in points)
-        return [
-            _path(spread, colour, 1, more="opacity:.3"),
-            _path(line, colour, 1.75, dashes),
-            _path(dots, colour, 5, more="stroke-linecap:round"),
-        ]
-    raw = through((p.step, value) for p in points for value in dict.fromkeys((p.high, p.low)))
-    smoothed = zip((point.step for point in points), _smoothed([point.mean for point in points]), strict=True)
-    return [_path(raw, colour, 1, more="opacity:.3"), _path(through(smoothed), colour, 1.75, dashes)]
+        image = f'<img class="ik-image" alt="{title}" src="{self._image(drawing, margin)}">'
+        return Charts(f"{start}</div>", f"{start}{image}</div>")
+
+    def _x(self, step: float) -> float:
+        return 1000 * step / self._last_step
+
+    def _legend(self) -> str:
+        rows = [f"<div><b>{plain(_text.clip(self._metric, 40))}</b></div>"] * bool(self._metric)
+        text = self._axis.text
+        for curve, points, (colour, dashes) in zip(self._curves, self._points, self._pens, strict=False):
+            row = f'<span><svg width="16" height="8">{_path("M0 4H16", colour, 2, dashes)}</svg>{_name(curve)} '
+            row += f"<b>{text(curve.last)}</b></span> "
+            if points:
+                low, high = min(points, key=lambda point: point.low), max(points, key=lambda point: point.high)
+                lowest, highest = f"min {text(low.low)}", f"max {text(high.high)}"
+                where = f"{lowest}{readout.at(low.low_step)}, {highest}{readout.at(high.high_step)}"
+                row += f'<span class="ik-range" title="{where}">{lowest} · {highest}</span> ' * (low.low < high.high)
+            if curve.not_finite:
+                row += f'<span class="ik-bad">✕ not finite at step {curve.not_finite[0]:,}</span>'
+            rows.append(f"<div>{row}</div>")
+        return "".join(rows)
+
+    def _grid(self, ticks: list[tuple[float, str]]) -> str:
+        axis, status = self._axis, self._status
+        bands = [(0, axis.upper_edge), (axis.lower_edge, HEIGHT)]
+        shaded = "".join(f"M0 {top}H1000V{bottom}H0z" for top, bottom in bands if top < bottom)
+        across = "".join(f"M0 {axis.place(tick):.0f}H1000" for tick, _ in ticks) + "M0 1000H1000"
+        return (
+            (shaded and f'<path class="ik-band" d="{shaded}" fill="{_INK}" opacity=".13"/>')
+            + _path(across, _INK, 1, more='opacity=".22"')
+            + _path(
+                "".join(f"M{self._x(step):.0f} -45V-10" for _, step in status.epochs),
+                _INK,
+                1,
+                more='class="ik-epochs" opacity=".6"',
+            )
+            + _path("".join(f"M{self._x(step):.0f} 0V1000" for step in status.resumed_at), _INK, 1, "2 3")
+        )
+
+    def _labels(self, ticks: list[tuple[float, str]]) -> str:
+        axis, epochs = self._axis, self._status.epochs
+        beside = 'dx="-6" text-anchor="end"'
+        labels = [_label(text, 0, axis.place(tick), f'class="ik-y" dy="4" {beside}') for tick, text in ticks]
+        labels.append(_label("step", 0, HEIGHT, f'dy="17" {beside}'))
+        steps = [tick for tick in round_numbers(0, self._last_step) if tick == int(tick) > 0]
+        labels += [_label(_steps(tick), self._x(tick), HEIGHT, 'dy="17"') for tick in steps]
+        if epochs:
+            labels.append(_label("epoch", 0, 0, f'dy="-9" {beside}'))
+            apart = self._x(epochs[-1][1]) / len(epochs)
+            every = next((count for count in (1, 2, 5, 10, 20) if count * apart > 170), len(epochs))
+            some = epochs[every - 1 :: every] or epochs[-1:]
+            labels += [_label(f"{number:,}", self._x(step), 0, 'class="ik-epoch" dy="-9"') for number, step in some]
+        if axis.is_log:
+            labels.append(_label("log scale", 1000, axis.upper_edge, 'dy="12" text-anchor="end"'))
+        return "".join(labels)
+
+    def _marks(self) -> str:
+        status, x = self._status, self._x
+        marks = [_label("▲", x(step), HEIGHT, 'dy="5" font-size="8"') for step in sorted(set(status.saved_at))]
+        for curve in self._curves:
+            marks += [_label("✕", x(step), 0, 'dy="9" fill="#e5484d"') for step in curve.not_finite]
+            if (best := status.best) and best.goal.metric == curve.name:
+                star = 'dy="5" font-size="14" fill="#d19400"'
+                marks.append(_label("★", x(best.step), self._axis.place(best.value), star))
+        return "".join(marks)
+
+    def _lines(self) -> str:
+        faint, strong = [], []
+        for curve, points, (colour, dashes) in zip(self._curves, self._points, self._pens, strict=False):
+            is_held = lines.is_held(self._metric or curve.name)
+            if old := self._abandoned.get(curve.name):
+                branch = [*[point for point in points if point.last < old[0].first][-1:], *old]
+                data = self._held(branch, 0) if is_held else self._smoothed(branch)
+                faint.append(_path(data, _INK, 1.25, dashes, 'class="ik-abandoned" opacity=".6"'))
+            if not points:
+                continue
+            if is_held:
+                data = self._held(points, 0 if self._metric else self._status.step)
+            elif points[0].size == 1:
+                data = self._through((point.last, point.end) for point in points)
+            else:
+                raw, data = self._through(lines.outline(points)), self._smoothed(points)
+                faint.append(_path(raw, colour, 1, more='class="ik-raw" opacity=".42"'))
+            strong.append(_path(data, colour, 1.75, dashes, 'class="ik-line"'))
+            if len(points) <= _MOST_DOTS and not (curve.is_dense or is_held):
+                dots = "".join(f"{self._through([(point.last, point.end)])}h.01" for point in points)
+                strong.append(_path(dots, colour, 5, more='stroke-linecap="round"'))
+        return "".join(faint + strong)
+
+    def _through(self, values: Iterable[tuple[int, float]]) -> str:
+        scale, place = self._x(1), self._axis.place
+        return "M" + " ".join([f"{round(step * scale)} {round(place(value))}" for step, value in values])
+
+    def _smoothed(self, points: Sequence[Point]) -> str:
+        return self._through(zip([point.last for point in points], lines.levels(points), strict=True))
+
+    def _held(self, points: Sequence[Point], until: int) -> str:
+        """Level until the next value, and then upright. Stairs too small to be seen as such are joined."""
+        parts: list[str] = []
+        before = (-math.inf, -math.inf)
+        for step, value in lines.outline(points):
+            x, y = round(self._x(step)), round(self._axis.place(value))
+            is_small = x - before[0] <= 17 and abs(y - before[1]) <= 60
+            parts.append(f"M{x} {y}" if not parts else f"L{x} {y}" if is_small else f"H{x}V{y}")
+            before = x, y
+        return "".join(parts) + f"H{round(self._x(max(until, points[-1].last)))}"
+
+    def _image(self, drawing: str, margin: int) -> str:
+        """Its grey shows on light and dark. It names its own colours, since the legend may have lost them."""
+        names = ["".join(filter(str.isprintable, _text.clip(curve.name, 24))) for curve in self._curves]
+        key = "".join(
+            f'<text x="{margin + 130 * (place % 4)}" y="{12 + 14 * (place // 4)}" fill="{colour}">'
+            f"━ {escape(name)}</text>"
+            for place, (name, (colour, _)) in enumerate(zip(names, self._pens, strict=False))
+        )
+        top = 38 + 14 * (len(names) > 4)
+        svg = (
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{margin + 536}" height="{top + 146}" color="#7a7a7a" '
+            f'font-family="sans-serif" font-size="12">{key}'
+            f'<svg x="{margin}" y="{top}" width="520" height="120" overflow="visible">{drawing}</svg></svg>'
+        )
+        return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
 
 
-def _branch(old: Curve, kept: Curve, x: Callable[[float], float], y: Callable[[float], float], dashes: str) -> str:
-    """From the last point that the two have in common."""
-    shared = [point for point in kept.points if old.points and point.step < old.points[0].step]
-    places = [(round(x(point.step)), round(y(point.mean))) for point in (*shared[-1:], *old.points)]
-    # Where it has run off the top, a line along the edge would pass for a level.
-    line = "".join(
-        f"{'L' if count and (top or places[count - 1][1]) else 'M'}{left} {top}"
-        for count, (left, top) in enumerate(places)
-    )
-    return _path(line, "var(--ik-quiet)", 1.25, dashes)
+def _name(curve: Curve) -> str:
+    return plain(_text.clip(curve.name, 40))
 
 
-def _smoothed(values: list[float]) -> list[float]:
-    """A centred mean, which narrows at the ends so that it does not lag."""
-    reaches = (min(len(values) // 40 + 1, place, len(values) - place + 1) for place in range(len(values)))
-    windows = (values[place - reach : place + reach + 1] for place, reach in enumerate(reaches))
-    return [sum(value / len(window) for value in window) for window in windows]
+def _label(text: str, x: float, y: float, more: str) -> str:
+    return f'<text x="{x / 10:.1f}%" y="{y / 10:.1f}%" {more}>{text}</text>'
 
 
 def _path(data: str, colour: str, width: float, dashes: str = "", more: str = "") -> str:
-    dashed = f"stroke-dasharray:{dashes};" if dashes else ""
-    return data and f'<path d="{data}" style="stroke:{colour};stroke-width:{width};{dashed}{more}"/>'
-
-
-def _vertical_axis(points: list[Point], name: str) -> tuple[Callable[[float], float], list[float]]:
-    low, high = min((p.low for p in points), default=0.0), max((p.high for p in points), default=1.0)
-    if low > 0 and high > 100 * min(p.mean for p in points) and name != "lr":
-        bottom, top = math.log10(low), math.log10(high)
-        powers = range(math.ceil(bottom), math.floor(top) + 1)
-        return lambda v: 1000 * (top - math.log10(min(high, max(v, low)))) / (top - bottom), [
-            10.0**p for p in powers[:: len(powers) // 4 + 1]
-        ]
-    low, high = max(low, -1e300), min(high, 1e300)
-    if high - low <= 1e-9 * max(abs(low), abs(high), 1e-290):
-        return lambda value: 500.0, [low]
-    low = 0.0 if 0 < low < high / 4 else low
-    ticks = _ticks(low, high)
-    if len(ticks) > 1 and (above := 2 * ticks[-1] - ticks[-2]) - high < (high - low) / 8:
-        high, ticks = above, [*ticks, above]
-    return lambda value: 1000 * (high - min(high, max(low, value))) / (high - low), ticks
-
-
-def _ticks(low: float, high: float) -> list[float]:
-    power = 10.0 ** math.floor(math.log10((high - low) / 4))
-    gap = next(power * factor for factor in (1, 2, 5, 10, 20) if (high - low) / (power * factor) < 4.5)
-    return [gap * count for count in range(math.ceil(low / gap), math.floor(high / gap + 1e-9) + 1)]
+    pen = f'stroke="{colour}" stroke-width="{width}"' + (dashes and f' stroke-dasharray="{dashes}"')
+    return data and f'<path {more} d="{data}" {pen} vector-effect="non-scaling-stroke"/>'
 
 
 def _steps(count: float) -> str:

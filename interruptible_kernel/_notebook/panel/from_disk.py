@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 
 from ..._attempts import figures, overview, selection
@@ -67,11 +66,5 @@ def comparison(attempts: Sequence[Attempt]) -> dict[str, str]:
 
 
 def _curve(attempt: Attempt, metric: str, label: str) -> Curve | None:
-    """One that has diverged ends there, or it would flatten the others."""
-    if (series := figures.of(attempt).series.get(metric)) is None:
-        return None
-    curve, bad_from = series.curve(label), attempt.about.diverged_at
-    if bad_from is None:
-        return curve
-    count = sum(bucket[1] < bad_from for bucket in series.buckets)
-    return dataclasses.replace(curve, name=f"{label} (diverged)", points=curve.points[:count], not_finite=())
+    series = figures.of(attempt).series.get(metric)
+    return series.curve(label + " (diverged)" * (attempt.about.diverged_at is not None)) if series else None

@@ -2,14 +2,19 @@
 
 All drawing happens on a thread of its own. The run and signal handlers only wake it, so a slow or broken view
 can neither hold up a step nor deadlock a handler.
+
+A notebook's file does not hold widgets. So a plain copy of the panel goes before the widget, and is kept up to date.
+The widget hides it; where there is no widget, the copy shows.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import queue
 import threading
 import time
+import traceback
 import uuid
 from collections.abc import Callable, Iterator
 
@@ -19,16 +24,17 @@ from ... import _log
 from ..._control.runs import Run
 from ..._control.status import Mirrored, Notice, State, Status
 from ..._control.threads import new_lock
+from ..kernel.cell_outputs import NOTHING, WIDGET
 from ..kernel.channel import Channel
 from ..kernel.output import Route
 from ..kernel.tracebacks import Tracebacks
-from . import card, summary
+from . import card, chart, summary
+from .log import Log
 from .widget import Panel
 
 _SECONDS_BETWEEN_UPDATES = 0.24
-_SECONDS_BETWEEN_CHARTS = 1.0
-_NO_VIEW_AFTER = 3.0  # seconds without a view of the widget, after which progress is also given as text
-_WIDGET = "application/vnd.jupyter.widget-view+json"
+_MOST_SECONDS_BETWEEN_CHARTS = 4.0  # and between copies; the longer a run, the less they change
+_CHARTED = ("step", "curves", "abandoned", "best", "saved_at", "resumed_at", "epochs")
 
 
 class Presenter:
@@ -51,21 +57,25 @@ class Presenter:
         self._is_rank_zero = run._runner.is_rank_zero
         self._kernel = getattr(shell, "kernel", None)
         self._panel: Panel | None = None
-        self._display_id, self._text_id = uuid.uuid4().hex, uuid.uuid4().hex
+        self._copy_id = uuid.uuid4().hex
+        self._widget_ids: list[str] = []  # one for each cell that shows it, or showing it would redraw the others
         self._lock = new_lock()
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._claims = self._announced = 0
-        self._is_waiting = self._is_final = self._shows_text = False
+        self._is_waiting = self._is_final = self._is_orphaned = False
         self._drawn: tuple[object, ...] = ()
+        self._copied: tuple[object, ...] = ()
         self._began = self._drawn_at = self._text_at = time.monotonic()
-        self._charts_at = 0.0
+        self._charts, self._charted, self._charts_at = chart.Charts(), Status(""), 0.0
+        self._outcome = ""  # the summary and traceback, for the log
+        self._has_drawn_its_last = threading.Event()
         self._mirror: Mirrored | None = None  # as last drawn; it may change after the run has ended
         self._control.on_notice = self._say
         route.log_file = run._runner.output_file
         if self._control.state._is_live:
             # nbconvert and its like allow no input, and have nobody to click.
             if self._kernel and getattr(self._kernel, "_allow_stdin", True):
-                self._panel = Panel(run._runner, self._release, switch)
+                self._panel = Panel(run._runner, self._copy_id, Log(self._read_the_log), self._release, switch)
                 channel.comm_ids |= self._panel.comm_ids
             self._control.on_change.append(lambda: self._wake.put(None))
             threading.Thread(target=self._keep_up, name="train-panel", daemon=True).start()
@@ -84,6 +94,20 @@ class Presenter:
         self.route.follow_this_cell()
         if self.route.parent != before:
             self.show()
+
+    def show_after_a_refusal(self) -> None:
+        """Running the run's own cell again has removed its panel."""
+        if self.route.is_being_run_again():
+            self.move_to_this_cell()
+        elif self._panel and not self._panel.has_view:
+            self.show()
+
+    def leave(self) -> None:
+        """The kernel is ending. This may be a signal handler, so the drawing is left to the thread."""
+        if self._panel and not self._is_final:
+            self._is_orphaned = True
+            self._wake.put(None)
+            self._has_drawn_its_last.wait(0.3)
 
     @contextlib.contextmanager
     def claimed(self, *, is_waiting: bool = False) -> Iterator[Presenter]:
@@ -129,6 +153,7 @@ class Presenter:
         if notice.is_warning and "`%train " in text and goes_on:
             how = "press Background" if self.has_buttons else "interrupt it, twice if need be"
             text += f"\nOther cells queue behind this one while it waits, so {how} before you type that."
+        self.route.notices.append(notice.text)
         self.route.say(text, is_warning=notice.is_warning)
 
     def _keep_up(self) -> None:
@@ -169,57 +194,76 @@ class Presenter:
             if status.step:
                 print(summary.paragraph(status))
         elif self._panel and status.state._is_live:
-            self._panel.update(status, is_waiting=self._is_waiting, with_charts=True)
-            route.display({_WIDGET: self._panel.view, "text/plain": summary.paragraph(status)}, self._display_id)
-            route.display(self._text(status), self._text_id)
+            self._draw_charts(status)
+            self._panel.update(status, is_waiting=self._is_waiting, charts=self._charts.live)
+            route.pin(self._copy_id, self._copy(status))
+            self._widget_ids.append(uuid.uuid4().hex)
+            route.pin(self._widget_ids[-1], {WIDGET: self._panel.view, **NOTHING})
         else:
-            route.display(_static(status), self._display_id)
+            self._draw_charts(status)
+            route.pin(self._copy_id, self._copy(status))
 
     def _draw(self, status: Status) -> None:
-        now = time.monotonic()
-        key = status.state, status.activity, status.wanted, status.checkpoint, self._is_waiting, status.warnings
-        has_turned = key[0] != (self._drawn or (State.running,))[0]
-        is_urgent = has_turned or key[2:5:2] != self._drawn[2:5:2] or (self._panel and self._panel.was_clicked())
+        now, is_orphaned = time.monotonic(), self._is_orphaned and status.state._is_live
+        key = status.state, status.wanted, self._is_waiting
+        has_turned = is_orphaned or key[0] != (self._drawn or (State.running,))[0]
+        is_urgent = has_turned or key != self._drawn or (self._panel and self._panel.was_clicked())
         if not (is_urgent or self._is_final) and now - self._drawn_at < _SECONDS_BETWEEN_UPDATES:
             return
-        self._drawn, self._drawn_at = key, now
-        if self.route.was_cleared:
-            self.route.was_cleared = False
-            self._show(self.route)
-        if self._panel:
-            with_charts = has_turned or now - self._charts_at > _SECONDS_BETWEEN_CHARTS
-            self._charts_at = now if with_charts else self._charts_at
-            self._panel.update(status, is_waiting=self._is_waiting, with_charts=with_charts)
-        self._is_final = not status.state._is_live
-        self._mirror = status.mirror
-        self._draw_text(status, now, has_turned)
-
-    def _draw_text(self, status: Status, now: float, has_turned: bool) -> None:
+        self._drawn, self._drawn_at, self._mirror = key, now, status.mirror
+        self._is_final = is_orphaned or not status.state._is_live
         if self._kernel is None:
-            is_due = now - self._text_at > min(60.0, max(2.0, (now - self._began) / 4))
-            if is_due and self._is_waiting and self._is_rank_zero and status.state is State.running:
-                self._text_at = now
-                self.route.say(summary.line(status))
-        elif self._is_final:
-            # What a saved notebook keeps. A widget would be dead once its kernel is.
-            self.route.display(_static(status), self._display_id, update=True)
-            self.route.display(_NOTHING, self._text_id, update=True) if self._panel else None
-        elif self._panel is None:
-            if has_turned or now - self._text_at > 2.0:
-                self._text_at = now
-                self.route.display(_static(status), self._display_id, update=True)
-        else:
-            needs_text = not self._panel.has_view and now - self._began > _NO_VIEW_AFTER
-            if needs_text != self._shows_text or (needs_text and (has_turned or now - self._text_at > 1.0)):
-                self._shows_text, self._text_at = needs_text, now
-                self.route.display(self._text(status), self._text_id, update=True)
+            self._draw_text(status, now)
+            return
+        if is_orphaned:
+            status = dataclasses.replace(status, activity="kernel shut down")
+        if has_turned:
+            self._outcome = self._read_the_outcome(status)
+        pause = min(_MOST_SECONDS_BETWEEN_CHARTS, max(1.0, (now - self._began) / 30))
+        is_first = bool(status.curves) and not self._charts.live
+        is_due = has_turned or self._is_final or is_first or now - self._charts_at > pause
+        if is_due:
+            self._charts_at = now
+            self._draw_charts(status)
+        if self._panel:
+            charts = self._charts.live if is_due else None
+            self._panel.update(status, is_waiting=self._is_waiting, charts=charts, is_orphaned=is_orphaned)
+        is_hidden = self._panel is not None and self._panel.has_view
+        if is_due and (has_turned or is_first or self._is_final or self._is_copy_stale(status, now, is_hidden)):
+            self._copied, self._text_at = (status.step, status.checkpoint, status.warnings), now
+            self.route.update(self._copy_id, self._copy(status))
+        if self._is_final and self._panel:
+            while self._widget_ids:
+                self.route.update(self._widget_ids.pop(), NOTHING)  # a widget would be dead once its kernel is
+            self._has_drawn_its_last.set()
 
-    def _text(self, status: Status) -> dict[str, str]:
-        return {"text/plain": summary.line(status)} if self._shows_text else _NOTHING
+    def _is_copy_stale(self, status: Status, now: float, is_hidden: bool) -> bool:
+        """A paused run leaves it alone, or the notebook would never count as saved."""
+        if status.state is State.paused and self._copied == (status.step, status.checkpoint, status.warnings):
+            return False
+        return not is_hidden or now - self._text_at > _MOST_SECONDS_BETWEEN_CHARTS - 1
 
+    def _draw_charts(self, status: Status) -> None:
+        if any(getattr(status, part) != getattr(self._charted, part) for part in _CHARTED):
+            self._charts, self._charted = chart.charts(status), status
 
-_NOTHING = {"text/plain": ""}  # a front end drops an output with no data at all, and then its updates too
+    def _draw_text(self, status: Status, now: float) -> None:
+        is_due = now - self._text_at > min(60.0, max(2.0, (now - self._began) / 4))
+        if is_due and self._is_waiting and self._is_rank_zero and status.state is State.running:
+            self._text_at = now
+            self.route.say(summary.line(status))
 
+    def _copy(self, status: Status) -> dict[str, str]:
+        has_a_widget = self._panel is not None and status.state._is_live and not self._is_final
+        html = card.whole(status, self._charts, self._copy_id * has_a_widget)
+        return {"text/html": html, "text/plain": summary.paragraph(status)}
 
-def _static(status: Status) -> dict[str, str]:
-    return {"text/html": card.whole(status), "text/plain": summary.paragraph(status)}
+    def _read_the_outcome(self, status: Status) -> str:
+        control, lines = self._control, []
+        if status.state is State.failed and (error := control.error):
+            is_brief = hasattr(error, "_render_traceback_")
+            lines = [str(error)] if is_brief else traceback.format_exception(type(error), error, control.traceback)
+        return f"{control.summary}\n{''.join(lines)}"
+
+    def _read_the_log(self) -> tuple[str, str, str]:
+        return "\n".join(self.route.notices.copy()), self.route.recent, self._outcome

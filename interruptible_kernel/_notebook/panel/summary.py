@@ -31,10 +31,10 @@ def left(status: Status) -> str:
     return _text.duration(status.remaining) if status.remaining is not None and status.state._is_live else ""
 
 
-def saved(status: Status) -> str:
+def saved(status: Status, *, with_age: bool = True) -> str:
     if status.checkpoint is None:
         return "none yet" if status.state._is_live else "none"
-    age = f" · {_age(time.time() - status.checkpoint.time)}" if status.state._is_live else ""
+    age = f" · {_age(time.time() - status.checkpoint.time)}" if with_age and status.state._is_live else ""
     return f"step {status.checkpoint.step:,}{age} · {_text.size(status.checkpoint.size)}"
 
 

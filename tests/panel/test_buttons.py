@@ -8,7 +8,7 @@ pytestmark = [pytest.mark.kernel, pytest.mark.core]
 
 def enabled(kernel):
     names = ("Pause", "Resume", "Stop", "Save", "Background", "Force")
-    return [name for name in names if not kernel.button(name)[1]["disabled"]]
+    return [name for name in names if kernel.offers(name)]
 
 
 def test_buttons_work_while_the_cell_waits_with_cells_queued(kernel):
@@ -62,10 +62,10 @@ def test_a_failing_callback_harms_neither_the_run_nor_the_kernel(kernel):
 
 def test_an_ended_run_leaves_a_picture_in_place_of_the_widget(kernel):
     cell = kernel.run("%%train\n" + loop(2))
-    live, final = cell.of_kind("display_data")[0], cell.of_kind("update_display_data")[-2]
-    assert "application/vnd.jupyter.widget-view+json" in live["data"]
-    assert final["transient"] == live["transient"]
-    assert sorted(final["data"]) == ["text/html", "text/plain"]
+    (copy, widget), (final, emptied) = cell.of_kind("display_data"), cell.of_kind("update_display_data")[-2:]
+    assert "application/vnd.jupyter.widget-view+json" in widget["data"]
+    assert (final["transient"], emptied["transient"]) == (copy["transient"], widget["transient"])
+    assert (sorted(final["data"]), emptied["data"]) == (["text/html", "text/plain"], {"text/plain": ""})
     assert "<svg" in final["data"]["text/html"]
 
 
