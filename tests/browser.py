@@ -57,7 +57,9 @@ def write_notebook(path, *cells):
 
 
 class Tab:
-    def __init__(self, browser, address, token, root, path, *, app="lab", width=1280, height=1400, **options):
+    def __init__(
+        self, browser, address, token, root, path, *, app="lab", width=1280, height=1400, waits=True, **options
+    ):
         self.file, self._address, self._token = root / path, address, token
         self.page = browser.new_page(viewport={"width": width, "height": height}, **options)
         self.page.set_default_timeout(1000 * PATIENCE)
@@ -65,7 +67,8 @@ class Tab:
         self.page.goto(f"{address}/{route}/{path}?token={token}")
         self.page.locator(".jp-Notebook .jp-Cell").first.wait_for()
         context = "window.jupyterapp?.shell.currentWidget?.sessionContext"
-        self.page.wait_for_function(f"{context}?.isReady && {context}.kernelDisplayStatus == 'idle'")
+        if waits:
+            self.page.wait_for_function(f"{context}?.isReady && {context}.kernelDisplayStatus == 'idle'")
 
     def __enter__(self):
         return self
@@ -94,6 +97,15 @@ class Tab:
         self.cell(0).locator(".jp-InputPrompt").click()
         self.page.keyboard.press("i")
         self.page.keyboard.press("i")
+
+    def save(self, is_there):
+        """Until the file's text has what is looked for."""
+
+        def save():
+            self.page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
+            return is_there(text := self.file.read_text()) and text
+
+        return wait_until(save, "the notebook to be saved", lambda: self.page.wait_for_timeout(200))
 
     def panel(self, index=0):
         return self.page.locator(".ik-panel:not(.ik-copy)").nth(index)

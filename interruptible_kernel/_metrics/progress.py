@@ -45,7 +45,8 @@ class Progress:
         self.remaining: float | None = None
         self.waiting_share: float | None = None
         self._samples: collections.deque[tuple[float, int, float]] = collections.deque()
-        self._start: tuple[Loop, float, float] | None = None
+        self._outermost: Loop | None = None
+        self._done: collections.deque[tuple[float, float]] = collections.deque()  # when, and what share of it
 
     def enter(self, frame: Frame, loop: Loop) -> None:
         """Another training loop has made its first step."""
@@ -74,10 +75,10 @@ class Progress:
 
     def forget_the_pace(self) -> None:
         self._samples.clear()
-        self._start = self.rate = self.remaining = self.waiting_share = None
+        self._outermost = self.rate = self.remaining = self.waiting_share = None
 
     def release(self) -> None:
-        self._start = self.step_loop = None
+        self._outermost = self.step_loop = None
         self._latest = []
 
     def _measure(self, step: int, waited: float, elapsed: float) -> None:
@@ -91,7 +92,8 @@ class Progress:
             self.waiting_share = min(1.0, (samples[-1][2] - samples[0][2]) / span)
 
     def _estimate(self, loops: list[Loop], elapsed: float) -> None:
-        done, weight = 0.0, 1.0
+        """By the recent pace: that of three epochs, since each may have a validation, and of at least the window."""
+        done, weight, epoch = 0.0, 1.0, 0.0
         for loop in loops:
             if loop.role is Role.SIDE:
                 done += weight * (self.rate is not None)
@@ -99,11 +101,18 @@ class Progress:
             if not (total := _total(loop)):
                 break
             weight /= total
+            epoch = weight if loop.role is Role.OUTER and not loop.is_over_phases else epoch
             done += weight * (loop.passes - loop.is_inside)
-        if self._start is None or self._start[0] is not loops[0]:
-            self._start, self.remaining = (loops[0], done, elapsed) if self._samples else None, None
-        elif done > self._start[1]:
-            self.remaining = max(0.0, (1 - done) * (elapsed - self._start[2]) / (done - self._start[1]))
+        past = self._done
+        if self._outermost is not loops[0]:
+            self._outermost, self.remaining = loops[0] if self._samples else None, None
+            past.clear()
+        if not past or elapsed - past[-1][0] > max(1.0, (elapsed - past[0][0]) / 20):
+            past.append((elapsed, done))
+        while len(past) > 1 and elapsed - past[1][0] > _WINDOW and done - past[1][1] > 3 * (epoch or weight):
+            past.popleft()
+        if done > past[0][1]:
+            self.remaining = max(0.0, (1 - done) * (elapsed - past[0][0]) / (done - past[0][1]))
 
 
 def _open_loops(frame: Frame) -> list[Loop]:

@@ -61,3 +61,10 @@ def test_speed_and_time_left_after_a_resume_are_of_this_run_alone(tmp_path, monk
     status = labs[0].train(loop(10), resume=True, stop_at=3).control.status()
     assert status.step == 33
     assert (status.rate, status.remaining) == pytest.approx((0.5, 54))
+
+
+def test_time_left_follows_a_change_of_pace(tmp_path, monkeypatch):
+    lab = Lab(tmp_path, SETUP)
+    monkeypatch.setattr(Clock, "elapsed", property(lambda _: lab.ticks + 4.0 * max(0, lab.ticks - 60)))
+    lab.plan = dict.fromkeys(range(200), lambda: lab.session.status.update())
+    assert lab.train(loop(20), stop_at=100).control.status().remaining == pytest.approx(20 * 5, rel=0.1)

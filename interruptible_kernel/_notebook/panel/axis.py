@@ -54,6 +54,9 @@ class Axis:
             return HEIGHT / 2
         return self.upper_edge + (self.lower_edge - self.upper_edge) * ((high - scaled) / (high - low))
 
+    def is_squeezed(self, value: float) -> bool:
+        return self._low < self._high and not self._low <= self._scaled(value) <= self._high
+
     def ticks(self) -> list[tuple[float, str]]:
         values = [*[self.lowest] * (self.lower_edge < HEIGHT), *self._ticks, *[self.highest] * (self.upper_edge > 0)]
         return [(value, self.text(value)) for value in values]

@@ -57,7 +57,7 @@ def head(status: Status, *, is_a_copy: bool = False) -> str:
         ("speed", summary.speed(status) if status.state is State.running else ""),
         ("elapsed", _text.duration(status.elapsed)),
         ("left", summary.left(status)),
-        ("best", chart.plain(summary.best(status))),
+        ("best", chart.plain(str(status.best or ""))),
     ]
     divergence = status.divergence
     alerts = [_alert("paused", one) for one in status.warnings]
@@ -99,6 +99,8 @@ def body(status: Status, charts: str) -> str:
         facts += [("▲", "checkpoint")] * bool(status.saved_at) + [("┊", "resumed")] * bool(status.resumed_at)
         facts += [("★", "best")] * bool(status.best) + [("━", "before the rewind")] * bool(status.abandoned)
         facts += [("▒", "squeezed scale")] * ("ik-band" in charts)
+    if not status.best:
+        facts.append(("best", chart.plain(status.best_note)))
     return charts + _facts(facts, "ik-facts ik-foot")
 
 

@@ -43,18 +43,17 @@ def plain(text: str) -> str:
 
 def charts(status: Status) -> Charts:
     groups: dict[object, list[Curve]] = {}
-    for curve in sorted(status.curves, key=lambda curve: ("loss" not in curve.name.lower(), curve.name == "lr")):
+    steady = [curve for curve in status.curves if _is_a_steady_setting(curve) and not status.abandoned]
+    varying = [curve for curve in status.curves if curve not in steady]
+    for curve in sorted(varying, key=lambda curve: ("loss" not in curve.name.lower(), curve.name == "lr")):
         family = next((family for family in _FAMILIES if family.search(curve.name)), curve.name)
         groups.setdefault(family if len(groups.get(family, ())) < len(_PENS) else curve.name, []).append(curve)
     drawn = [_Chart(group, status).html() for group in list(groups.values())[:_MOST_CHARTS]]
-    rest = " ".join(
-        f"<span>{_name(curve)} <b>{_text.number(curve.last)}</b></span>"
-        for group in list(groups.values())[_MOST_CHARTS:]
-        for curve in group
-    )
+    others = [*steady, *(curve for group in list(groups.values())[_MOST_CHARTS:] for curve in group)]
+    rest = " ".join(f"<span>{_name(curve)} <b>{_text.number(curve.last)}</b></span>" for curve in others)
     rest = rest and f'<div class="ik-facts ik-quiet">{rest}</div>'
     forms = "".join(one.live for one in drawn), "".join(one.lasting for one in drawn)
-    return Charts(*(form and f'<div class="ik-charts">{form}</div>{rest}' for form in forms))
+    return Charts(*((form and f'<div class="ik-charts">{form}</div>') + rest for form in forms))
 
 
 def overlay(metric: str, curves: list[Curve | None], last_step: int) -> str:
@@ -90,7 +89,7 @@ class _Chart:
         named = [(_text.clip(curve.name, 24), points) for curve, points in zip(self._curves, self._points, strict=True)]
         start = (
             f'<div class="ik-chart"><div class="ik-legend">{self._legend()}</div>'
-            f'<div class="ik-plot" hidden style="margin-left:{margin}px">'
+            f'<div class="ik-plot" hidden style="--margin:{margin}px">'
             f'<svg role="img" aria-label="{title}" width="0" height="0">{drawing}</svg>'
             f"{readout.columns(named, self._last_step, axis.text)}</div>"
         )
@@ -141,11 +140,11 @@ class _Chart:
         steps = [tick for tick in round_numbers(0, self._last_step) if tick == int(tick) > 0]
         labels += [_label(_steps(tick), self._x(tick), HEIGHT, 'dy="17"') for tick in steps]
         if epochs:
-            labels.append(_label("epoch", 0, 0, f'dy="-9" {beside}'))
+            labels.append(_label("epoch", 0, 0, f'dy="-11" {beside}'))
             apart = self._x(epochs[-1][1]) / len(epochs)
             every = next((count for count in (1, 2, 5, 10, 20) if count * apart > 170), len(epochs))
             some = epochs[every - 1 :: every] or epochs[-1:]
-            labels += [_label(f"{number:,}", self._x(step), 0, 'class="ik-epoch" dy="-9"') for number, step in some]
+            labels += [_label(f"{number:,}", self._x(step), 0, 'class="ik-epoch" dy="-11"') for number, step in some]
         if axis.is_log:
             labels.append(_label("log scale", 1000, axis.upper_edge, 'dy="12" text-anchor="end"'))
         return "".join(labels)
@@ -176,7 +175,8 @@ class _Chart:
                 data = self._through((point.last, point.end) for point in points)
             else:
                 raw, data = self._through(lines.outline(points)), self._smoothed(points)
-                faint.append(_path(raw, colour, 1, more='class="ik-raw" opacity=".42"'))
+                faint.append(_path(raw, colour, 1, more='class="ik-raw" opacity=".5"'))
+                strong.append(_path(self._far_out(points), colour, 4, more='stroke-linecap="round"'))
             strong.append(_path(data, colour, 1.75, dashes, 'class="ik-line"'))
             if len(points) <= _MOST_DOTS and not (curve.is_dense or is_held):
                 dots = "".join(f"{self._through([(point.last, point.end)])}h.01" for point in points)
@@ -189,6 +189,12 @@ class _Chart:
 
     def _smoothed(self, points: Sequence[Point]) -> str:
         return self._through(zip([point.last for point in points], lines.levels(points), strict=True))
+
+    def _far_out(self, points: Sequence[Point]) -> str:
+        """A dot on the tip of each spike that reaches into a band."""
+        extremes = (tip for p in points for tip in ((p.high_step, p.high), (p.low_step, p.low)))
+        tips = [tip for tip in extremes if self._axis.is_squeezed(tip[1])]
+        return "".join(f"{self._through([tip])}h.01" for tip in tips if tip[0] >= 0) * (len(tips) <= _MOST_DOTS / 2)
 
     def _held(self, points: Sequence[Point], until: int) -> str:
         """Level until the next value, and then upright. Stairs too small to be seen as such are joined."""
@@ -216,6 +222,10 @@ class _Chart:
             f'<svg x="{margin}" y="{top}" width="520" height="120" overflow="visible">{drawing}</svg></svg>'
         )
         return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
+
+
+def _is_a_steady_setting(curve: Curve) -> bool:
+    return lines.is_held(curve.name) and all(point.low == point.high == curve.last for point in curve.points)
 
 
 def _name(curve: Curve) -> str:
