@@ -108,7 +108,7 @@ class TrackedObject:
         """From now on take its sums as an older checkpoint did, item by item."""
         if is_by_columns(self.digest) and not is_by_columns(saved):
             self.by_columns, devices = False, DeviceUse()
-            self.digest = self._checksum(value := self.get(), devices)
+            self._digest = self._checksum(value := self.get(), devices)
             self._note_devices(value, devices)
 
     def renew_stamp(self) -> None:

@@ -152,12 +152,15 @@ def bar(kind):
 PATTERNS = [
     "print('early')\n    clear_output(wait=True); plot(epoch); print('epoch', epoch)",  # as livelossplot does
     "plot(epoch); print('epoch', epoch); clear_output(wait=True)",
-    "plot(epoch); clear_output()\n    for _ in bar(tqdm.tqdm): time.sleep(0.01)\n    display('old', display_id=True).update(epoch)",
+    "plot(epoch); clear_output()\n    for _ in bar(tqdm.tqdm): time.sleep(0.01)\n"
+    "    display('old', display_id=True).update(epoch)",
     "clear_output(wait=True)\n    for _ in bar(tqdm.notebook.tqdm): pass\n    print(epoch)",
-    "if epoch == 0: display(box := ipywidgets.Output()); print('outside')\n    with box: clear_output(wait=True); print(epoch)",
+    "if epoch == 0: display(box := ipywidgets.Output()); print('outside')\n"
+    "    with box: clear_output(wait=True); print(epoch)",
 ]
 SEEN = """cell => [...cell.querySelectorAll('.jp-OutputArea-output')]
-    .filter(output => !output.querySelector('.ik-panel, .jp-OutputArea-output') && !output.innerText.includes('Finished'))
+    .filter(output => !output.querySelector('.ik-panel, .jp-OutputArea-output'))
+    .filter(output => !output.innerText.includes('Finished'))
     .map(output => output.querySelector('img')?.src ?? output.innerText.trim()).filter(Boolean)"""
 
 
