@@ -38,7 +38,7 @@ def describe(attempt: Attempt) -> str:
     size = sum(size_of(attempt.folder / entry.file) for entry in attempt.checkpoints)
     if attempt.last:
         return f"{attempt.folder.name} (up to step {attempt.last.step:,}, {_text.size(size)})"
-    return f"{attempt.folder.name} ({'only figures' if figures.of(attempt).series else 'no checkpoint'})"
+    return f"{attempt.folder.name} ({'only metrics' if figures.of(attempt).series else 'no checkpoint'})"
 
 
 def _cell_of(attempt: Attempt) -> str:

@@ -80,7 +80,7 @@ class Retention:
         ]
         return (
             f"To keep `{name}` within its disk budget of {_text.size(budget)}, these checkpoints were deleted:"
-            f"{_text.bullets(lines)}\nAll figures and settings stay. For more room, run "
+            f"{_text.bullets(lines)}\nAll metrics and settings stay. For more room, run "
             f'`%config TrainMagics.disk_budget = "{max(1, round(5 * budget / 1e9))}GB"` before the next `%%train`.'
         )
 

@@ -196,19 +196,19 @@ def _cause(run: dict[str, Any], memory: list[list[int]], has_fault: bool, *, is_
     is_tight = bool(memory) and memory[-1][1] < max(0.05 * memory[-1][2], 2 * (memory[-1][0] - memory[-2:][0][0]))
     if has_fault:
         return "a crash in native code under that line. " + (
-            "Memory was short too." if is_tight else "The figures do not point to memory."
+            "Memory was short too." if is_tight else "The readings do not point to memory."
         )
     if run["host"] == socket.gethostname() and (resources.out_of_memory_kills() or 0) > (run["kills"] or 0):
         return "memory ran out: the system has recorded an out-of-memory kill since the run began."
     if is_tight:
-        return "memory ran out: the figures point to it."
+        return "memory ran out: the readings point to it."
     if is_kernel and run.get("platform") == "win32":
         return (
             "a kill from outside. On Windows, that is how VS Code restarts a kernel, which leaves no time to save: "
             "interrupt the run before you restart."
         )
     return (
-        "a kill from outside. The figures do not point to memory, though one sudden large allocation would "
+        "a kill from outside. The readings do not point to memory, though one sudden large allocation would "
         "not show in them."
     )
 

@@ -140,7 +140,7 @@ class Replay:
         if (is_edited or is_unmade) and not self._forgiven:
             return ""
         line = f"Line {cell.site.line} (`{clip(cell.site.text, 50)}`)" if cell.site else "The checkpoint"
-        return self._forgiven or f"{line} raised an error on the way back: {clip(_text.cause(error), 300)}."
+        return self._forgiven or f"{line} raised an error during the resume: {clip(_text.cause(error), 300)}."
 
     def _runs(self, frame: Frame, site: Site) -> bool:
         if frame.rerun_whole and (isinstance(frame.rerun_whole, Scope) or frame.rerun_whole.holds(site)):
@@ -183,7 +183,7 @@ class Replay:
             return False
         if line.record.built and isinstance(error := sys.exception(), Exception) and not self._forgiven:
             self._forgiven = (
-                f"`{clip(line.site.text, 50)}` raised an error on the way back: {clip(_text.cause(error), 300)}."
+                f"`{clip(line.site.text, 50)}` raised an error during the resume: {clip(_text.cause(error), 300)}."
             )
         return True
 
@@ -306,7 +306,7 @@ class Replay:
 
     def lose_the_way(self, frame: Frame) -> NoReturn:
         if isinstance(error := sys.exception(), Exception) and error is not frame.handled and frame.scope.is_library:
-            self.refuse(f"`{frame.scope.name}` met an error on the way back: {clip(_text.cause(error), 300)}.")
+            self.refuse(f"`{frame.scope.name}` met an error during the resume: {clip(_text.cause(error), 300)}.")
         where = "The cell" if frame.caller is None else f"`{frame.scope.name}`"
         self.refuse(f"{where} no longer leads to the loop in which the run stopped.")
 

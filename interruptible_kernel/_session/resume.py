@@ -242,7 +242,7 @@ class Resume:
             raise error
         if self._replay and (why := self._replay.explain(error)):
             raise ResumeRefused(f"Cannot resume. {why}\n{state} {advice}") from error
-        text = f"The error below came up on the way back to step {self._found.step:,}. {state} {advice}"
+        text = f"The error below came while the resume was returning to step {self._found.step:,}. {state} {advice}"
         self._control.tell(text, is_warning=True)
         raise error
 

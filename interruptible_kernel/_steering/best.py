@@ -165,7 +165,7 @@ class BestKeeper:
             if self.goal.metric not in names:
                 choices = f" It has {_text.names(names, 12)}." if names else ""
                 self._tell(
-                    f"`--best`: the run has had no figure called `{self.goal.metric}` so far.{choices} `ik.log` "
+                    f"`--best`: the run has had no metric called `{self.goal.metric}` so far.{choices} `ik.log` "
                     "records any other number.",
                     "unseen",
                 )
@@ -226,7 +226,7 @@ class BestKeeper:
         self._sum, self._count, self._is_mean_partial = 0.0, 0, False
         if count > 1:
             self._tell(
-                f"`{self.goal.metric}` is a figure of each training step, so `--best` compares its mean over each "
+                f"`{self.goal.metric}` is a metric of each training step, so `--best` compares its mean over each "
                 "epoch, "
                 f"or over {_STEPS_IN_A_MEAN} steps where there are no epochs.",
                 is_warning=False,

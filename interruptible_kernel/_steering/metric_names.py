@@ -49,7 +49,7 @@ def check_metric(metric: str, tree: ast.Module, namespace: dict[str, object]) ->
         figures = sorted(word for word in words if word.isidentifier() and word.islower() and looks_like_a_metric(word))
         close = difflib.get_close_matches(metric, figures, 12, 0)
         choices = f"It has {_text.names(close, 12)}. " * bool(close) + "`ik.log(NAME=value)` records any other number"
-        raise BadInput(f"`--best`: this cell has no figure called `{_text.clip(metric)}`. {choices}.")
+        raise BadInput(f"`--best`: this cell has no metric called `{_text.clip(metric)}`. {choices}.")
 
 
 def _may_be_found(metric: str, texts: set[str]) -> bool:

@@ -184,7 +184,7 @@ def test_best_and_track_take_a_key_or_the_name_of_its_curve(name, tmp_path):
     session, truth = lab.train(cell, best=Goal(name, goes_down=False), track=(name,)), lab["truth"]
     assert (curves(session), session.control.warnings) == ({name: truth["acc"]}, [])
     assert weights_in(lab, session.control.best.path) == truth["weights"][truth["acc"].index(max(truth["acc"]))]
-    with pytest.raises(BadInput, match="no figure called `val_f1`"):
+    with pytest.raises(BadInput, match="no metric called `val_f1`"):
         check_metric("val_f1", ast.parse(cell), lab.namespace)
 
 

@@ -26,7 +26,7 @@ from .results import LoggedResults
 NEEDS = "Trainer.fit Callback loops.fetchers._PrefetchDataFetcher loops.training_epoch_loop._TrainingEpochLoop.advance"
 
 # Only after a checkpoint of an earlier release.
-_NO_SUMS = "Finish took one more step, since Lightning has an epoch's figures only after a step"
+_NO_SUMS = "Finish took one more step, since Lightning has an epoch's metrics only after a step"
 _DEFAULT_EPOCHS = 1000
 _LENGTH = "fit_loop.max_epochs fit_loop.epoch_loop.max_steps"
 _LOGS = """_logger_connector._logged_metrics _logger_connector._first_loop_iter _logger_connector._current_fx

@@ -22,7 +22,7 @@ from ..._state.objects.looking import own_attributes
 from ..fit import Fit
 from ..validation import Validation
 
-_OTHER_RESULTS = "the evaluation that the run stopped in is not the same now, so its figures may differ"
+_OTHER_RESULTS = "the evaluation that the run stopped in is not the same now, so its metrics may differ"
 _SAMPLED = 16  # of the model's tensors, and of the numbers in each
 
 

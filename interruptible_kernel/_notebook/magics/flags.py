@@ -60,7 +60,7 @@ class Defaults(Magics):
     disk_budget = traitlets.CUnicode(
         "", help="For each run's checkpoints, as in 50GB. Empty: 10 GB, or a quarter of the free space.", config=True
     )
-    best = traitlets.Unicode("", help="The default for --best. Empty: the first validation figure.", config=True)
+    best = traitlets.Unicode("", help="The default for --best. Empty: the first validation metric.", config=True)
     on_nan = traitlets.Enum(["warn", "pause"], "warn", help="The default for --on-nan.", config=True)
     dir = traitlets.CUnicode(run_options.DEFAULT_FOLDER, help="The default for --dir.", config=True)
     mirror = traitlets.CUnicode("", help="The default for --mirror.", config=True)

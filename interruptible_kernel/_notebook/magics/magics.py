@@ -116,7 +116,7 @@ class TrainMagics(Defaults):
         %train rewind [NAME] [WHICH] [--set lr=1e-4] [--background]
                                              go back to best, a step or attempt-2; by default, one checkpoint
         %train save [NAME] --dir PATH        save there from now on
-        %train list [NAME]                   attempts, with their figures, settings and checkpoints
+        %train list [NAME]                   attempts, with their metrics, settings and checkpoints
         %train compare [NAME ...]            attempts' curves on common axes
         %train load [NAME] [WHICH] [--only a,b] [--exclude a,b]
                                              a checkpoint's state into the notebook's objects
