@@ -1,4 +1,4 @@
-"""Records docs/resume.gif in a real JupyterLab: `.venv/bin/python scripts/animation.py`."""
+"""Records docs/resume.gif in a real Jupyter Notebook: `.venv/bin/python scripts/animation.py`."""
 
 import io
 import sys
@@ -13,7 +13,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 
 from browser import jupyter, write_notebook  # noqa: E402
 
-WIDTH, HEIGHT, BANNER = 1000, 700, 48
+WIDTH, HEIGHT, BANNER = 1050, 660, 48
 FONT = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), 21)
 SETUP = """%load_ext interruptible_kernel
 import torch
@@ -45,8 +45,8 @@ class Recorder:
 
     def take(self, caption, milliseconds):
         self.tab.page.mouse.move(0, 0)
-        box = self.tab.cell(1).bounding_box()
-        picture = self.tab.page.screenshot(clip={"x": box["x"], "y": box["y"], "width": WIDTH, "height": HEIGHT})
+        top = self.tab.cell(1).bounding_box()["y"]
+        picture = self.tab.page.screenshot(clip={"x": 0, "y": top, "width": WIDTH, "height": HEIGHT})
         frame = Image.new("RGB", (WIDTH, BANNER + HEIGHT), "#1f2937")
         frame.paste(Image.open(io.BytesIO(picture)), (0, BANNER))
         ImageDraw.Draw(frame).text((20, BANNER / 2), caption, "white", FONT, anchor="lm")
@@ -104,5 +104,5 @@ def record(tab):
 
 with tempfile.TemporaryDirectory() as folder:
     write_notebook(Path(folder) / "digits.ipynb", SETUP, CELL)
-    with jupyter(folder) as open_tab, open_tab("digits.ipynb", app="notebook", width=WIDTH + 50) as tab:
+    with jupyter(folder) as open_tab, open_tab("digits.ipynb", app="notebook", width=WIDTH) as tab:
         record(tab).save(ROOT / "docs/resume.gif")

@@ -62,6 +62,6 @@ class CheckpointNotices:
         path = "PATH" if self._control.options.command else "ik.get().checkpoint"
         return (
             f"Checkpoints hold {objects}{', ' * bool(objects)}the random state and {count} other "
-            f"variable{'s' * (count != 1)}. To see {'them' if count > 1 else 'it'}: "
+            f"variable{'s' * (count != 1)}.\nTo see {'them' if count > 1 else 'it'}: "
             f'`import interruptible_kernel as ik; ik.load({path})["variables"]`.'
         )

@@ -30,7 +30,7 @@ TABLES = "tables = {str(n): torch.full((1000,), float(n)) for n in range(300)}"
 def test_each_object_is_named_once_and_the_other_variables_can_be_seen(kernel):
     kernel.must(BY_HAND)
     said = kernel.must("%%train job --dir elsewhere\n" + LEFTOVERS)
-    named, count, code = re.search(r"hold (.*), the random state and (\d+) other .*: `(.*)`", said).groups()
+    named, count, code = re.search(r"hold (.*), the random state and (\d+) other .*\nTo see .*: `(.*)`", said).groups()
     assert named == "`model`, `opt` and `scale`"
     assert kernel.must(code.replace("; ", "; seen = ")) == ""
     assert kernel.value("len(seen), 'x' in seen") == (int(count), True)

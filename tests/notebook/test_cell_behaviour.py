@@ -119,6 +119,7 @@ def test_evaluating_in_a_pause_does_not_change_the_result(kernel):
     kernel.must("%train pause")
     said = kernel.must("total = epoch = 7\nfor x, y in loader: model(x).sum().backward()\nmodel.eval();")
     assert "rebound `epoch`, `total`" in said
+    assert "rebound" not in kernel.must("ik.get().resume(); time.sleep(0.3); ik.get().pause()")
     kernel.must("%train resume")
     assert kernel.value("digest((model, opt, total))") == expected
 

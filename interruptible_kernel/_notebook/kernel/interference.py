@@ -35,7 +35,7 @@ class InterferenceWatch:
         self._runner: Runner | None = None
         self._before: dict[str, int] = {}
         self._was_running = self._has_drawn = False
-        self._events = 0
+        self._events = self._step = 0
         for event, callback in (("pre_run_cell", self._begin), ("post_run_cell", self.end)):
             shell.events.register(event, callback)
             undo.callback(shell.events.unregister, event, callback)
@@ -52,6 +52,7 @@ class InterferenceWatch:
         self._source, namespace = info.raw_cell, self._shell.user_ns
         self._before = {name: id(namespace.get(name)) for name in self._runner.variables_in_use()}
         self._was_running, self._has_drawn, self._events = self._runner.control.state is State.running, False, 0
+        self._step = self._runner.control.step
         is_being_raised_in = self._runner.control.wanted or self._runner.control.has_an_error_coming
         if self._was_running and not is_being_raised_in and sys.getprofile() is None:
             sys.setprofile(self._watch)
@@ -68,6 +69,8 @@ class InterferenceWatch:
         name, in_use = f"`{control.options.name}`", runner.variables_in_use()
         bound, switched = self._effects_of_the_cell()
         changed = {key for key, identity in self._before.items() if id(self._shell.user_ns.get(key)) != identity}
+        if control.step != self._step and not self._was_running:
+            changed &= bound  # the cell resumed the run, which has assigned the rest
         if self._was_running:
             rebound = sorted(key for key in bound & in_use.keys() if key in changed or in_use[key])
             touched = [f"rebound {_text.names(rebound)}"] * bool(rebound) + ["drew random numbers"] * self._has_drawn
