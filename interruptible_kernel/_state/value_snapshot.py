@@ -22,9 +22,12 @@ from .settings import same
 
 ValueSnapshot = tuple[str, Any] | None
 _LARGEST_COPY = 16 * SMALL
+_SMALL_SCALARS = frozenset({int, float, bool, type(None)})
 
 
 def remember(value: Any, depth: int = 3) -> ValueSnapshot:
+    if type(value) in _SMALL_SCALARS:  # most of an object's parts, and this runs in every epoch
+        return "is", value
     kind = kinds.kind_of(value)
     if kind in (Kind.SCALAR, Kind.VALUE):
         return ("is", value) if fingerprint.byte_count(value) < SMALL else None

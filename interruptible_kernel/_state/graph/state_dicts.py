@@ -14,7 +14,7 @@ from .. import batches
 from ..objects import kinds, members, sharded, views
 from ..objects.kinds import SCALARS, Kind
 from ..objects.looking import is_a
-from ..samples import storage_address
+from ..samples import is_flat_record, storage_address
 from .graph import plain_tensor
 
 _MOST_RECORDS = 4096
@@ -127,8 +127,11 @@ def stateful(variables: Mapping[str, object]) -> Iterator[tuple[str, Any]]:
         ) or (kind is Kind.TENSOR and value.requires_grad and value.is_leaf):
             yield path, value
         elif kind in (Kind.SEQUENCE, Kind.MAPPING) and depth < 3 and len(value) <= 1000:
-            parts = members.parts(value, kind).items()
-            pending += [(f"{path}[{key!r}]", part, depth + 1) for key, part in parts if type(key) in SCALARS]
+            pending += [
+                (f"{path}[{key!r}]", part, depth + 1)
+                for key, part in members.parts(value, kind).items()
+                if type(key) in SCALARS and not (type(part) in SCALARS or is_flat_record(part))
+            ]
         if (
             kind in (Kind.INSTANCE, Kind.PROTOCOL)
             and depth < 3

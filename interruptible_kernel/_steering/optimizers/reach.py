@@ -13,6 +13,7 @@ from ..._control.changes import plain_name
 from ..._state.objects import kinds, user_code
 from ..._state.objects.kinds import Kind
 from ..._state.objects.looking import own_attributes
+from ..._state.samples import is_flat_record
 from ..._state.walk import Walk
 from ..._tracing.baseline import Baseline
 from ..._tracing.trace import Trace
@@ -52,9 +53,8 @@ class _Search(Walk):
             return {}
         if base_named(value, "keras", "Layer"):
             return {name: part for name, part in own_attributes(value).items() if library_of(part)}
-        found = {
-            key: part for key, part in super().parts(value, kind).items() if kinds.kind_of(part) is not Kind.TENSOR
-        }
+        parts = super().parts(value, kind).items()
+        found = {key: part for key, part in parts if not (is_flat_record(part) or kinds.kind_of(part) is Kind.TENSOR)}
         return found | ({"opt": vars(value).get("opt")} if base_named(value, "fastai", "Learner") else {})
 
 
