@@ -123,7 +123,7 @@ def _judge(cell: int, trials: _Trials) -> tuple[bool, str]:
     varying = {variable_of(path) for path in noise.paths}
     if not difference.in_training and {variable_of(path) for path in difference.paths} <= varying:
         names = _text.names(sorted({variable_of(path) for path in difference.paths}))
-        return True, f"{agreement} Left aside, since they differ in every run, as times do: {names}.{announced}"
+        return True, f"{agreement} Not compared, because they differ in every run, as timers do: {names}.{announced}"
     if noise.in_training and (own := _compare(first, trials.undisturbed(again=True).get(cell, first))).in_training:
         return False, (
             f"the run is not deterministic, so a resume cannot be checked. Two undisturbed runs differ:{own}\n"
