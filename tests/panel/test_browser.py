@@ -91,6 +91,11 @@ def test_buttons_keys_a_second_view_and_a_refused_second_start(tab):
     assert tab.page.evaluate("window.hacked") is None
     tab.button("Resume").click()
     tab.until_state("running")
+    tab.button("Stop").click()
+    tab.until_text(4, "Stopped at epoch")
+    tab.run(1)
+    tab.cell(1).get_by_role("button", name="Background").click()
+    tab.cell(1).get_by_role("button", name="Background").wait_for(state="hidden")
     tab.run(1)
     tab.until_text(1, "is still running")
     tab.cell(1).get_by_role("button", name="Stop").click()
@@ -160,8 +165,8 @@ PATTERNS = [
 ]
 SEEN = """cell => [...cell.querySelectorAll('.jp-OutputArea-output')]
     .filter(output => !output.querySelector('.ik-panel, .jp-OutputArea-output'))
-    .filter(output => !output.innerText.includes('Finished'))
-    .map(output => output.querySelector('img')?.src ?? output.innerText.trim()).filter(Boolean)"""
+    .map(output => output.querySelector('img')?.src ?? output.innerText.split(/Checkpoints hold|Finished/)[0].trim())
+    .filter(Boolean)"""
 
 
 def test_the_users_output_looks_as_it_does_without_the_panel_and_no_click_is_lost(opened):
@@ -172,9 +177,7 @@ def test_the_users_output_looks_as_it_does_without_the_panel_and_no_click_is_los
     tab.until_text(count, "pass")
     for plain in range(1, count, 2):
         expected, seen = (tab.cell(index).evaluate(SEEN) for index in (plain, plain + 1))
-        # The summary of the run may share an output with the last print.
-        ends = tab.cell(plain + 1).locator(".jp-OutputArea-output", has_text="Finished").last.inner_text()
-        assert expected == seen + [text for text in [ends.partition("Finished")[0].strip()] if text] != []
+        assert expected == seen != []
         assert tab.cell(plain + 1).locator(".ik-panel").count() == 1
     tab.cell(count).get_by_role("button", name="Pause").hover()
     tab.page.mouse.down()

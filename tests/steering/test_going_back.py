@@ -121,7 +121,9 @@ def test_each_rewind_to_a_step_starts_from_how_that_was_first(kernel):
 
 @pytest.mark.parametrize("where", ["", "--isolate"], ids=["thread", "child"])
 def test_finish_runs_the_rest_of_a_stopped_cell(where, kernel):
-    kernel.fails(f"%%train {where} --for 0.3s\n{loop()}print('the rest')")
+    stop = "if ik.get().step == 8: ik.get().stop()"
+    kernel.must("import interruptible_kernel as ik")
+    kernel.fails(f"%%train {where}\n{loop(extra=stop)}print('the rest')")
     step = kernel.value("ik.get().step")
     assert "the rest" in kernel.must("%train finish")
     assert kernel.value("ik.get().step") - step in (0, 1)
