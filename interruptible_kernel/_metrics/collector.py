@@ -169,6 +169,11 @@ class MetricCollector:
         for name, (metric, is_current) in held.items():
             self.add_found(step, name, metric, is_current=is_current)
 
+    @property
+    def whole_names(self) -> set[str]:
+        """Those of `own_names` that hold more than what an inner loop has left."""
+        return self.own_names - self._redundant.scraps
+
     def is_left_out(self, name: str, holder: str) -> bool:
         """By `--track`, which may name a dict for all that it holds."""
         if holder in self._chosen:

@@ -294,6 +294,7 @@ class MetricHistory:
     def _add_sent(self, rows: list[Row]) -> list[Row]:
         for step, name, value in rows:
             (self._series.get(name) or self._start(name)).add(step, value)
+            self.redundant.count(name, value)
             if self.repeats:
                 self.repeats.see(step, name, value)
         return rows

@@ -43,6 +43,12 @@ class RedundantCurves:
         self._latest = {name: (-1, value) for name, value in latest.items()}
 
     def see(self, step: int, name: str, value: float) -> None:
+        if name not in self._latest or (name in self._copies and not self._has(self._copies[name], step, value)):
+            self._look_for_the_original(step, name, value)
+        self.count(name, value, step)
+
+    def count(self, name: str, value: float, step: int = -1) -> None:
+        """Only to tell whether it moves. Without a `step`, no other curve is taken for its copy."""
         before = self._latest.get(name)
         if before is None:
             self._constants[name] = 1
@@ -50,8 +56,6 @@ class RedundantCurves:
             self._constants[name] += 1
         elif name in self._constants:
             del self._constants[name]
-        if before is None or (name in self._copies and not self._has(self._copies[name], step, value)):
-            self._look_for_the_original(step, name, value)
         self._latest[name] = step, value
 
     def shown(self, names: Iterable[str]) -> list[str]:

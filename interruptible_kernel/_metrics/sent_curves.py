@@ -79,21 +79,23 @@ class SentCurves:
             if name in self._labels:
                 rows += self._chart(step, name, value)
             elif self._has_room(is_minor=is_minor):
-                rows += self._decide(step, name, value)
+                rows += self._decide(step, name, value, is_minor=is_minor)
         return rows
 
     def _has_room(self, *, is_minor: bool) -> bool:
         return len(self._labels) < (_MOST_MINOR_CURVES if is_minor else _MOST_CURVES)
 
-    def _decide(self, step: int, name: str, value: float) -> list[Row]:
+    def _decide(self, step: int, name: str, value: float, *, is_minor: bool) -> list[Row]:
         """One odd value does not count against earlier ones that agreed: the other curve may only have a gap."""
         known = [one for values in self._own.values() for one in values]
         known += [one for points in self._latest.values() for _, one in points]
+        if is_minor:  # of two twins the score is kept, even if it is sent second
+            known += [one for at, _, one, is_also_minor in self.waiting if at == step and not is_also_minor]
         earlier = self._hidden.get(name, ())
         # The very first value may be from before the other curve began, as a learning rate is.
         following = [row[2] for row in self.waiting if row[1] == name and row[0] > step][: not earlier]
         is_known = math.isnan(value) or any(is_the_same(own, one) for own in (value, *following) for one in known)
-        if earlier and earlier[-1][0] == step and _is_close(earlier[-1][1], value):
+        if earlier and earlier[-1][0] == step and is_the_same(earlier[-1][1], value):
             return []  # sent to a second tracker
         points = self._hidden[name] = (*earlier[1 - _MOST_REMEMBERED :], (step, value, is_known))
         if is_known or (earlier and earlier[-1][2]):
@@ -105,11 +107,7 @@ class SentCurves:
     def _chart(self, step: int, name: str, value: float) -> list[Row]:
         label = self._labels[name]
         latest = self._latest.get(label) or self._latest.setdefault(label, collections.deque(maxlen=_MOST_REMEMBERED))
-        if latest and latest[-1][0] == step and _is_close(latest[-1][1], value):
+        if latest and latest[-1][0] == step and is_the_same(latest[-1][1], value):
             return []
         latest.append((step, value))
         return [(step, label, value)]
-
-
-def _is_close(one: float, other: float) -> bool:
-    return math.isclose(one, other, rel_tol=1e-6)  # TensorBoard keeps 32 bits

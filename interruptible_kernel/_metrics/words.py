@@ -16,12 +16,14 @@ has_a_metrics_word = functools.lru_cache(maxsize=1024)(_METRIC.search)
 
 _WORD = re.compile(r"m(?:AP|IoU)|IoU|(?:[A-Z]+(?![a-z])|[A-Z]?[a-z]+)\d*")
 _MEASURE = re.compile(
-    rf"{_WORDS}|\w+loss|(acc|top|rouge)\d+|errors|cost|rewards|return|score|auroc|precision|recall|miou|map|mape|r2"
+    rf"{_WORDS}|\w+loss|(acc|top|rouge)\d+|errors|cost|rew|rewards|return|score|auroc|precision|recall|miou|map|mape|r2"
     r"|ssim|wer|cer|bpc|fid|kld"
 )
-_SHORT = {"losses": "loss", "errors": "error", "perplexity": "ppl"}
+_SHORT = {"losses": "loss", "errors": "error", "perplexity": "ppl", "rew": "reward", "rewards": "reward"}
 _SHORT |= dict.fromkeys(("accuracy", "accuracies", "accs"), "acc")
-_NOT_MEASURED = re.compile(r"best|min|max|lowest|highest|prev(ious)?|old|fn|weight|scale|threshold|target|coef")
+_NOT_MEASURED = re.compile(
+    r"best|min|max|lowest|highest|prev(ious)?|old|fn|weight|scale|threshold|target|coef|time|elapsed|secs?|seconds"
+)
 _FILLER = re.compile(
     r"average|avg|mean|total|running|sum|epoch|batch|step|iter(ation)?|set|data|cur(rent)?|last|final|overall|all"
     r"|meter|list|dict|hist(ory)?|log|metrics?|stats|results?|values|out|self|the|an?|and|with|of|on|is|for|at|has"
@@ -54,6 +56,12 @@ def measure_of(text: str) -> str:
     found = [word for word in words if is_a_measure(word)] if not any(map(_NOT_MEASURED.fullmatch, words)) else []
     word = next((one for one in found if one != "score"), "score") if found else ""
     return "loss" if word.endswith("loss") else _SHORT.get(word, word)
+
+
+def is_an_episodes_length(text: str) -> bool:
+    """The score of a task in which the agent has to last, or to be quick."""
+    words = {word.removesuffix("s") for word in split(text)}
+    return bool(words & {"episode", "ep"} and words & {"duration", "length", "len", "step"})
 
 
 def is_a_loss(text: str) -> bool:

@@ -57,6 +57,9 @@ class Taps(Protocol):
     def places(self, scope: Scope) -> Mapping[ast.AST, object]:
         """The expressions whose values `see` is given, each with its first argument. It returns them."""
 
+    def stays_in_a_plain_loop(self, tap: Any) -> bool:
+        """Most are left out of a loop that runs as it was written."""
+
     def is_worth_entering(self, callee: object) -> bool:
         """For a function that a step calls."""
 
@@ -234,7 +237,8 @@ class Rewriter:
                 changed.value = ast.copy_location(self._hook("statements.result", value), value)
             case ast.ExceptHandler():
                 changed.type = self._caught(node)
-        return changed
+        is_needed = node in self._taps and self._hooks.taps.stays_in_a_plain_loop(self._taps[node])
+        return self._tapped(node, changed) if is_needed else changed
 
     def _caught(self, node: Any) -> ast.expr:
         caught = self._hook("statements.catches", self._scope.site_of[node], node.type or self._constant(BaseException))
@@ -251,12 +255,15 @@ class Rewriter:
         if not isinstance(node, ast.AST) or isinstance(node, Definition | ast.Lambda | ast.AsyncFor | ast.AsyncWith):
             return node
         if isinstance(node, Comprehension):
-            return self._comprehension(node) if node.generators[0] in self._scope.site_of else node
+            hooked = self._comprehension(node) if node.generators[0] in self._scope.site_of else node
+            return self._tapped(node, hooked) if isinstance(node, ast.DictComp) else hooked
         changed: Any = copy.copy(node)
         for name, value in ast.iter_fields(node):
             if name != "annotation":
                 setattr(changed, name, self._expression(value))
-        changed = self._call(node, changed) if isinstance(node, ast.Call) else changed
+        return self._tapped(node, self._call(node, changed) if isinstance(node, ast.Call) else changed)
+
+    def _tapped(self, node: ast.AST, changed: Any) -> Any:
         if node in self._taps and not isinstance(node, ast.Starred):
             return ast.copy_location(self._hook("taps.see", self._constant(self._taps[node]), changed), node)
         return changed

@@ -95,6 +95,35 @@ SHAPES = {
         + "    s = 0\n    for x, y in val_loader:\n        s += measure(x, y)[1]\n    print('Acc: %.2f' % (s / 1))",
         {"val_acc": "acc"},
     ),
+    "under names that a loop goes over": (
+        "def both(data, old):\n    return zip(['Loss', 'Accuracy', 'Seconds'], [*run_over(data), time.time()])",
+        "rows = None\n"
+        + EPOCHS
+        + "    rows = both(val_loader, rows)\n    for name, value in rows:\n        print(f'{name}: {value}')",
+        BOTH,
+    ),
+    "in a dict that a comprehension makes": (
+        "def evaluate(data):\n    found = run_over(data)\n    means = {k: v for k, v in zip(['loss', 'acc'], found)}\n    return {k: means[k] for k in means}",  # noqa: E501
+        EPOCHS + "    evaluate(val_loader)",
+        BOTH,
+    ),
+    "logged with its arguments apart": (
+        "import logging\ndef check():\n    a, b = run_over(val_loader)\n    logging.info('val loss %.2f, val acc %.2f', a, b)",  # noqa: E501
+        EPOCHS + "    check()",
+        BOTH,
+    ),
+    "in a message that is filled in later": (
+        "def check():\n    a, b = run_over(val_loader)\n    text = 'Val loss: {}, Val acc: {}'\n    print(text.format(a, b))",  # noqa: E501
+        EPOCHS + "    check()",
+        BOTH,
+    ),
+    "in a variable that held the training's figure": (
+        "",
+        EPOCHS
+        + "    avg_loss = sum(trained[-2:]) / 2\n    print(f'Train loss: {avg_loss}')\n"
+        + "    avg_loss = run_over(val_loader)[0]\n    print(f'Val loss: {avg_loss}')",
+        LOSS,
+    ),
     "in the loss's variable": (
         "",
         f"for i in range(6):\n{STEP}    if i % 2:\n        loss = run_over(val_loader)[0]\n        print('val loss:', loss)",  # noqa: E501
@@ -196,13 +225,17 @@ def test_best_and_track_take_a_key_or_the_name_of_its_curve(name, tmp_path):
         "loss = cost_of(x, y); loss /= accumulation; loss.backward(); opt.step()",
         "loss = cost_of(x, y); loss.backward(); opt.step(); batch_loss = loss.item(); print(f'loss {sum(trained)}')",
         "if y is not None:\n        loss = cost_of(x, y); loss.backward(); opt.step()",
+        "if y is None:\n        loss = 0\n    else:\n        loss = cost_of(x, y)\n    loss_value = loss.item(); back(loss); opt.step()",  # noqa: E501
+        "loss = cost_of(x, y); loss.backward(); opt.step(); total += loss.item(); avg_loss = total / len(trained)",
         "update(x, y)",
         "opt.step(closure)",
     ],
 )
 def test_the_training_loss_is_charted_once_as_it_was_measured(step, tmp_path):
     functions = """
-accumulation = 4
+accumulation, total = 4, 0
+def back(value):
+    value.backward()
 def update(x, y):
     scaler.scale(cost_of(x, y) / accumulation).backward(); scaler.step(opt); scaler.update()
 def closure():
@@ -222,6 +255,49 @@ def test_a_constant_stays_in_the_table_and_is_charted_once_it_moves(tmp_path):
     assert curves(Lab(tmp_path, SETUP).train(cell, resume=True))["reward"] == [0.0] * 5 + [1.0]
 
 
+def test_a_figure_that_is_returned_under_another_spelling_has_one_curve(tmp_path):
+    functions = "def test():\n    valid_acc = run_over(val_loader)[1]\n    return valid_acc, 1"
+    cell = "for n in range(6):\n    epoch()\n    result = test()\n    if n % 3 == 2:\n        valid_acc, _ = result"
+    assert curves(Lab(tmp_path, SETUP, functions).train(cell)).keys() == {"loss", "valid_acc"}
+
+
+def test_a_result_keeps_the_name_that_its_function_printed(tmp_path):
+    functions = """
+kept_losses = []
+def train():
+    scores = model(X[:48])
+    F.cross_entropy(scores, Y[:48]).backward()
+    opt.step()
+    if kept_losses:
+        scores = model(X[:48])
+    loss_val = F.cross_entropy(scores[24:], Y[24:48])
+    print(f"loss_val: {loss_val.item()}")
+    return loss_val.item()
+"""
+    lab = Lab(tmp_path, SETUP, functions)
+    found = curves(lab.train("for _ in range(4):\n    kept_losses.append(train())", finds_best=True))
+    assert (found.keys(), found["val_loss"]) == ({"loss", "val_loss"}, lab["kept_losses"])
+
+
+@pytest.mark.parametrize("learns", ["epoch()", "cost_of(X, Y).backward(); opt.step()"])
+def test_an_episode_has_its_whole_reward_and_its_length(learns, tmp_path):
+    cell = f"""
+for n in range(4):
+    total_reward = 0
+    for move in range(9):
+        reward = 0.5
+        total_reward += reward
+        {learns}
+        if move > n:
+            episode_lengths.append(move + 1)
+            break
+    smooth_reward = total_reward / 4 + 1
+"""
+    found = curves(Lab(tmp_path, SETUP, "episode_lengths = []").train(cell))
+    assert found.keys() == {"loss", "total_reward", "smooth_reward", "episode_lengths"}
+    assert (found["total_reward"], found["episode_lengths"]) == ([1.0, 1.5, 2.0, 2.5], [2, 3, 4, 5])
+
+
 def test_what_is_no_curve_gets_none(tmp_path):
     cell = """
 for n in range(3):
@@ -229,6 +305,9 @@ for n in range(3):
     if n == 0:
         old = run_over(val_loader)[0]
     print(f"val loss {old}, best val acc {n / 3}, time: {n / 7}, loss at epoch {n / 9}")
+    print(f"cost time: {n / 11}")
+    for kind, share in {"cat": n / 13}.items():
+        print(f"{kind}: {share}")
     for x, y in val_loader:
         print(f"val loss {measure(x, y)[0]}")
     for kind in range(3):
@@ -251,3 +330,8 @@ print(f"test loss {run_over(val_loader)[0]}")
 def test_labels(message, labels):
     found = labelled_in(ast.parse(message).body[0])
     assert {ast.unparse(one.value): one.label for one in found if one.is_a_measure} == labels
+
+
+def test_two_values_under_one_label_are_told_apart():
+    found = labelled_in(ast.parse("print(f'gap: {a} / {b}')").body[0])
+    assert [one.label for one in found] == ["gap", "gap (2)"]

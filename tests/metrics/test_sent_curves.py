@@ -41,6 +41,19 @@ def test_a_figure_under_two_names_is_charted_once_and_a_rate_that_lags_not_at_al
     assert charted(steps).keys() == {"a/acc", "lr"}
 
 
+@pytest.mark.parametrize("restart_at", [None, 1, 2])
+def test_of_two_twins_the_score_is_kept_whichever_is_sent_first(restart_at):
+    steps = [({"ep_len_mean": n + 0.5, "ep_rew_mean": n + 0.5}, {}) for n in range(5)]
+    assert charted(steps, restart_at).keys() == {"ep_rew_mean"}
+
+
+@pytest.mark.parametrize("restart_at", [None, 4])
+def test_a_constant_is_charted_once_it_moves(restart_at):
+    steps = [({"clip": 0.2, "val/acc": 0.5}, {})] * 5
+    assert charted(steps, restart_at).keys() == {"val/acc"}
+    assert charted([*steps, ({"clip": 0.1}, {})], restart_at)["clip"] == [0.2] * 5 + [0.1]
+
+
 def test_counters_text_and_a_flood_of_names_leave_room_for_a_score():
     flood = {f"norm/{layer}": layer + 0.5 for layer in range(100)} | {"epoch": 0, "note": "text", "done": True}
     found = charted([(flood, {}), ({}, {"loss": math.pi}), ({"val/acc": 0.25}, {})])

@@ -27,13 +27,14 @@ class Labelled(NamedTuple):
     label: str
     is_a_measure: bool  # its label has a word such as "loss"
     heading: str  # the phase that the message last named
+    named_by: ast.expr | None = None  # in place of a label, as in `f"{name}: {value}"`
 
 
 def labelled_in(node: ast.AST) -> Iterator[Labelled]:
     """Of the messages in a statement, and of `print`'s arguments, which make one."""
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == "print":
         yield from _labelled([piece for part in node.args for piece in (*(_pieces(part) or [part]), " ")])
-    elif isinstance(node, ast.expr) and (pieces := _pieces(node)):
+    elif isinstance(node, ast.expr) and (pieces := _pieces(node) or _logged(node)):
         yield from _labelled(pieces)
     elif isinstance(node, ast.Call | ast.Expr | ast.Assign | ast.AugAssign | ast.keyword):
         for child in ast.iter_child_nodes(node):
@@ -57,6 +58,14 @@ def _pieces(node: ast.expr) -> list[_Piece]:
             return _filled_by_percent(text, right_side.elts if isinstance(right_side, ast.Tuple) else [right_side])
         case ast.Call(func=ast.Attribute(value=ast.Constant(value=str(text)), attr="format")):
             return _filled_by_format(text, node)
+    return []
+
+
+def _logged(node: ast.expr) -> list[_Piece]:
+    """`logging` fills a message in by itself."""
+    match node:
+        case ast.Call(func=ast.Attribute(attr="debug" | "info" | "warning"), args=[ast.Constant(str(text)), *values]):
+            return _filled_by_percent(text, values)
     return []
 
 
@@ -96,6 +105,7 @@ def _labelled(pieces: list[_Piece]) -> Iterator[Labelled]:
             texts.append("")
             values.append(piece)
     heading = measure = unfinished = ""
+    previous: ast.expr | Labelled | None = None
     for value, before, after in zip(values, texts, texts[1:], strict=False):
         heading, tail = words.phase_of(before) or heading, _SEPARATOR.split(before)[-1]
         label = _label_in(tail)
@@ -106,11 +116,24 @@ def _labelled(pieces: list[_Piece]) -> Iterator[Labelled]:
         is_a_count = after.startswith("/") or before == "/"
         is_a_sentence = not label and re.search(r"\b(after|at|in) (\w+ )?$", tail) and words.measure_of(tail)
         unfinished = label * is_a_count or (words.measure_of(tail) if is_a_sentence else "")
+        found = None
         if label and not is_a_count:
-            measure = words.measure_of(label)
-            yield Labelled(value, label, True, heading)
+            measure, found = words.measure_of(label), Labelled(value, label, True, heading)
         elif not is_a_count and (short := _SHORT_LABEL.fullmatch(tail)) and not _NO_FIGURE.search(tail):
-            yield Labelled(value, short[1], False, heading)
+            found = Labelled(value, short[1], False, heading)
+        elif isinstance(previous, Labelled) and not previous.is_a_measure and previous.label and before == " / ":
+            found = Labelled(value, f"{previous.label} (2)", False, heading)  # "D(G(z)): 0.5 / 0.4"
+        elif isinstance(previous, ast.expr) and before.strip() in (":", "=") and _comes_first(previous, value):
+            found = Labelled(value, "", False, heading, previous)
+        if found:
+            yield found
+        # After "Epoch " comes a number, and not a name.
+        previous = found or (None if tail.strip(" (")[-1:].isalpha() and not words.phase_of(tail) else value)
+
+
+def _comes_first(one: ast.expr, other: ast.expr) -> bool:
+    """Whether it is worked out first, which the arguments of `format` need not be."""
+    return (one.lineno, one.col_offset) < (other.lineno, other.col_offset)
 
 
 def _label_in(text: str) -> str:

@@ -59,13 +59,17 @@ class Namer:
         for one in stack:
             self._collector.recorded_by(one)  # so that it knows the names that are taken
         others = [loop for loop in loops if not _is_once_for_each(loop, phase)]
+        if tap.named_by:  # the loop over the names gives each of them once
+            over_names = next(one for one in tap.site.ancestors() if one.is_loop)
+            others = [loop for loop in others if loop.site is not over_names]
         loop = next((one for one in reversed(frame.loops) if one.role in _TRAINING_LOOPS), None)
         is_running = bool(others) or tap.use is Use.UPDATES
         training = [] if loop in others else self._training_in(frame)
         origin = origin_of(tap.node, tap.site, frame.scope, loop.site if loop else None, training, self._fixed(frame))
         if origin.is_left_over or (is_running and not _is_a_running_figure(tap, origin, others, frame)):
             return None
-        if tap.use is Use.APPENDS and not tap.heading and (loop or not frame.caller) and loops[-1].role is Role.OUTER:
+        is_a_plain_list = tap.use is Use.APPENDS and not (tap.heading or tap.is_minor)
+        if is_a_plain_list and (loop or not frame.caller) and loops[-1].role is Role.OUTER:
             return None  # the collector reads those lists
         effects = self._effects_in(frame)
         behind = {one for site in origin.sites for one in (site, *site.ancestors()) if one in effects}
@@ -124,13 +128,13 @@ class Namer:
             return ""
         if phase in ("", "train") and variable in collector.own_names and not setting.evaluates:
             return ""
+        if measure in ("reward", "return") and words.measure_of(variable) and phase in ("", "train"):
+            return variable  # there is no training phase to tell it from
         if phase in ("", "train") and setting.is_of_training:
             charted = setting.origin.names & collector.step_names
             is_fed = tap.use is Use.UPDATES and not tap.site.reads.isdisjoint(charted)
             if stem == "loss" or is_fed or any(_is_alike(label, name) for name in charted):
                 return ""  # a mean of the curve that each step adds to
-        if measure in ("reward", "return") and words.measure_of(variable) and phase in ("", "train"):
-            return variable  # there is no training phase to tell it from
         if not phase and (stem in collector.step_names or stem == "loss"):
             return f"eval_{stem}{setting.suffix}" * setting.evaluates
         return f"{phase}_{stem}".lstrip("_") + setting.suffix

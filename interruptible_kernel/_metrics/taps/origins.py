@@ -44,6 +44,8 @@ def origin_of(
             needed -= changed if earlier.kind == "For" else earlier.binds
         elif earlier.kind == "Assign" and earlier.has_call:
             uncertain |= earlier.binds - reads
+        if earlier.kind == "Assign" and words.only(phases_in(earlier.header)) not in ("", "train"):
+            reads -= earlier.binds  # `meters = evaluate(val_loader, meters)` fills them anew
         origin.sites.append(earlier)
         needed |= reads - {*fixed}
         origin.names |= reads

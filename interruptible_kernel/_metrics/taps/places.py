@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..._source.sites import Scope, Site, dotted, last_name, names_read, walk_scope
+from ..._source.sites import Scope, Site, dotted, last_name, names_bound, names_read, walk_scope
 from .. import words
 from .labels import labelled_in
 
@@ -23,6 +23,7 @@ class Use(enum.Enum):
     """What the code does with a value."""
 
     SHOWS = enum.auto()
+    NAMES = enum.auto()  # the value that is shown next
     RETURNS = enum.auto()
     ASSIGNS = enum.auto()
     APPENDS = enum.auto()
@@ -42,6 +43,7 @@ class Tap:
     labels: tuple[str, ...]  # one for each item, if the value is unpacked
     heading: str = ""
     is_minor: bool = False
+    named_by: Tap | None = None  # which gives the label, each time
     is_off: bool = False  # it has turned out to give nothing
 
 
@@ -68,6 +70,12 @@ def bare(node: ast.expr) -> ast.expr:
     return node
 
 
+def _is_one_of_several(name: ast.expr, site: Site) -> bool:
+    """Whether the nearest loop goes over the names, as in `for name, value in figures.items()`."""
+    loop = next((one.node for one in site.ancestors() if one.is_loop), None)
+    return isinstance(loop, ast.For) and not names_read([name]).isdisjoint(names_bound([loop.target]))
+
+
 def _is_always_shown(tap: Tap) -> bool:
     return tap.use is Use.SHOWS and not tap.site.is_conditional
 
@@ -76,8 +84,12 @@ def _taps_of(site: Site, scope: Scope, wanted: frozenset[str]) -> Iterator[Tap]:
     node, is_in_a_function = site.node, scope.body is not scope.module.body
     calls = [one for one in walk_scope(site.header) if isinstance(one, ast.Call)]
     if not any(_NO_MESSAGE.search(dotted(call.func)) for call in calls):
-        for one in labelled_in(node):
-            if one.is_a_measure or _is_from_a_tensor(one.value, site, scope):
+        for one in (one for part in (node, *_with_their_texts(calls, site, scope)) for one in labelled_in(part)):
+            if one.named_by:
+                if _is_one_of_several(one.named_by, site):
+                    yield (name := Tap(Use.NAMES, site, one.named_by, ("",)))
+                    yield Tap(Use.SHOWS, site, one.value, ("",), one.heading, named_by=name)
+            elif one.is_a_measure or _is_from_a_tensor(one.value, site, scope):
                 yield Tap(Use.SHOWS, site, one.value, (one.label,), one.heading, not one.is_a_measure)
     match node:
         case ast.Return(value=ast.expr() as value):
@@ -88,6 +100,8 @@ def _taps_of(site: Site, scope: Scope, wanted: frozenset[str]) -> Iterator[Tap]:
                     or words.measure_of(scope.name) * (item is value)
                 ):
                     yield Tap(Use.RETURNS, site, item, (label,))
+                elif isinstance(item, ast.DictComp):  # a helper's would not know its phase, as its caller does
+                    yield from [Tap(Use.RETURNS, site, item, ("",))] * bool(words.phase_of(scope.name))
                 elif isinstance(item, ast.Dict) or _HOLDS_FIGURES.search(f"{last_name(item)} {scope.name}"):
                     yield Tap(Use.RETURNS, site, item, ("",))
         case ast.Assign(targets=[target], value=value) if not isinstance(value, ast.Constant):
@@ -96,7 +110,7 @@ def _taps_of(site: Site, scope: Scope, wanted: frozenset[str]) -> Iterator[Tap]:
             is_final = is_in_a_function and not site.in_loop and not _is_bound_again(site, scope)
             is_an_item = isinstance(target, ast.Subscript) and words.phase_of(labels[0]) not in ("", "train")
             is_a_figure = any(words.measure_of(label) or label in wanted for label in labels)
-            may_be_a_dict = len(labels) == 1 and (callee or isinstance(value, ast.Dict))
+            may_be_a_dict = len(labels) == 1 and (callee or isinstance(value, ast.Dict | ast.DictComp))
             if is_a_figure and (is_final or is_an_item or EVALUATES.search(callee)):
                 yield Tap(Use.ASSIGNS, site, value, labels)
             elif may_be_a_dict and (_HOLDS_FIGURES.search(f"{labels[0]} {callee}") or labels[0] in wanted):
@@ -105,12 +119,23 @@ def _taps_of(site: Site, scope: Scope, wanted: frozenset[str]) -> Iterator[Tap]:
             yield from _method_taps(site, call, _text_of(owner), method)
 
 
+def _with_their_texts(calls: list[ast.Call], site: Site, scope: Scope) -> Iterator[ast.Call]:
+    """Each `text.format(...)`, as if the string that `text` holds were written in its place."""
+    for call in calls:
+        if isinstance(call.func, ast.Attribute) and call.func.attr == "format":
+            match (binder := last_binder(dotted(call.func.value), site, scope)) and binder.node:
+                case ast.Assign(value=ast.Constant(str()) as text) if binder and binder.parent is site.parent:
+                    yield ast.Call(ast.Attribute(text, "format"), call.args, call.keywords)
+
+
 def _method_taps(site: Site, call: ast.Call, owner: str, method: str) -> Iterator[Tap]:
     if method == "append" and len(call.args) == 1:
         if words.measure_of(owner):
             yield Tap(Use.APPENDS, site, call.args[0], (owner,))
         elif (phase := words.phase_of(owner)) and (measure := words.measure_of(_label_of(call.args[0]))):
             yield Tap(Use.APPENDS, site, call.args[0], (f"{phase} {measure}",), phase)
+        elif words.is_an_episodes_length(owner):
+            yield Tap(Use.APPENDS, site, call.args[0], (owner,), is_minor=True)
         elif isinstance(call.args[0], ast.Dict) or _HOLDS_FIGURES.search(owner):
             yield Tap(Use.APPENDS, site, call.args[0], ("",))
     elif method == "update" and site.in_loop and words.measure_of(owner) and " " not in owner:

@@ -10,6 +10,7 @@ from types import CodeType
 from typing import TypeVar
 
 from ... import _log
+from ..._control.goal import is_validation
 from ..._source.functions import find_source
 from ..._source.instrumented_functions import function_behind
 from ..._source.sites import Scope, dotted
@@ -34,15 +35,19 @@ class TapReader:
     def __init__(self, trace: Trace, collector: MetricCollector) -> None:
         self._trace, self._collector, self._namer = trace, collector, Namer(trace, collector)
         self._settings: dict[tuple[object, ...], tuple[Setting, dict[str, str]] | None] = {}  # with its names
-        self._owners: dict[str, object] = {}
+        self._owners: dict[str, tuple[object, ...]] = {}
         self._phase_variables: dict[Scope, list[str]] = {}
         self._functions: dict[CodeType, bool] = {}
-        self._divisor = 1.0
+        self._divisor, self._label = 1.0, ""
 
     def places(self, scope: Scope) -> Mapping[ast.AST, object]:
         if scope.is_library:
             return {}
         return taps_in(scope, self._collector.asked_for) | {tap.node: tap for tap in loss_taps(scope)}
+
+    def stays_in_a_plain_loop(self, tap: Tap) -> bool:
+        """A loop over the figures' names runs no model, and would otherwise have no hooks."""
+        return tap.use is Use.NAMES or tap.named_by is not None
 
     def is_worth_entering(self, callee: object) -> bool:
         function = function_behind(callee)
@@ -56,6 +61,8 @@ class TapReader:
         try:
             if tap.use is Use.DIVIDES:
                 self._divisor = float(value) if type(value) in (int, float) else 1.0  # type: ignore[arg-type]
+            elif tap.use is Use.NAMES:
+                self._label = str(value) if type(value) is str else ""
             elif tap.use is Use.TRAINS:
                 self._note_the_loss(tap, value)
             else:
@@ -70,7 +77,7 @@ class TapReader:
             return False
         taps = taps_in(Scope(code.co_name, source.node.body, source.module), self._collector.asked_for).values()
         is_an_evaluation = bool(words.phase_of(code.co_name) and EVALUATES.search(code.co_name))
-        return any(tap.use is Use.SHOWS or is_an_evaluation for tap in taps)
+        return any((tap.use is Use.SHOWS and not tap.named_by) or is_an_evaluation for tap in taps)
 
     def _note_the_loss(self, tap: Tap, value: object) -> None:
         divisor, self._divisor = self._divisor, 1.0
@@ -87,7 +94,8 @@ class TapReader:
             setting = self._namer.setting_of(tap, phase)
             self._settings[key] = (setting, {}) if setting else None
         known, is_of_use = self._settings[key], False
-        for label, item in _figures_in(tap, value, frame, self._collector.asked_for) if known else ():
+        labels = (self._label,) if tap.named_by else tap.labels
+        for label, item in _figures_in(tap, labels, value, frame, self._collector.asked_for) if known else ():
             assert known
             setting, names = known
             if label not in names:
@@ -97,7 +105,10 @@ class TapReader:
                 self._add(setting, names[label], item)
         # Where a tap is always reached in the same way, its first value settles that.
         is_settled = tap.site.in_loop and not phase and (not known or known[1] or tap.use is Use.HOLDS)
+        is_settled = is_settled and not (tap.named_by and known)  # the next name may be of use
         tap.is_off = bool(is_settled) and not is_of_use and (not frame.caller or frame is self._trace.step_frame)
+        if tap.named_by:
+            tap.named_by.is_off = tap.is_off
 
     def _choose_a_name(self, setting: Setting, label: str, key: tuple[object, ...]) -> str:
         collector, tap = self._collector, setting.tap
@@ -109,11 +120,26 @@ class TapReader:
             name = next((one for one in asked if one not in collector.own_names), name)
         if not name or name in collector.own_names or collector.is_left_out(name, tap.labels[0]):
             return ""
+        if name not in collector.asked_for and self._has_another_name(name, tap):
+            return ""
         return name if self._owners.setdefault(name, key) == key else ""
+
+    def _has_another_name(self, name: str, tap: Tap) -> bool:
+        """As `val_acc` has in the variable `valid_acc`, or a call's result has from the function's own message."""
+        phase, stem = words.phase_of(name), words.stem_of(name)
+        if phase in ("", "train"):
+            return False
+        if phase == "eval" and any(
+            tap.site in key[2:] and is_validation(one) and words.stem_of(one) == stem
+            for one, key in self._owners.items()
+        ):
+            return True
+        return any((words.phase_of(one), words.stem_of(one)) == (phase, stem) for one in self._collector.whole_names)
 
     def _add(self, setting: Setting, name: str, item: object) -> None:
         trace, collector = self._trace, self._collector
-        if type(item) in (int, bool) or (metric := as_metric(item)) is None:
+        is_a_count = type(item) in (int, bool) and setting.tap.use is not Use.APPENDS
+        if is_a_count or (metric := as_metric(item)) is None:
             return
         step = trace.step if trace.step and trace.step.is_inside else None
         is_at_the_top = step is not None and setting.trains_later
@@ -139,12 +165,14 @@ class TapReader:
         return words.only(words.phase_of(text) for text in texts if type(text) is str and not words.stem_of(text))
 
 
-def _figures_in(tap: Tap, value: object, frame: Frame, asked_for: frozenset[str]) -> Iterator[tuple[str, object]]:
+def _figures_in(
+    tap: Tap, labels: tuple[str, ...], value: object, frame: Frame, asked_for: frozenset[str]
+) -> Iterator[tuple[str, object]]:
     """Each with all that is known of its name."""
     if tap.use is Use.UPDATES:
         value = value_at(tap.labels[0], frame.visible())
-    values = value if len(tap.labels) > 1 and type(value) is tuple else [value] * (len(tap.labels) == 1)
-    for label, one in zip(tap.labels, values, strict=False):
+    values = value if len(labels) > 1 and type(value) is tuple else [value] * (len(labels) == 1)
+    for label, one in zip(labels, values, strict=False):
         if (items := _items_of(one)) is not None:
             yield from _named(label, items, asked_for, 2)
         elif tap.use is not Use.HOLDS and (tap.is_minor or words.measure_of(label) or label in asked_for):
