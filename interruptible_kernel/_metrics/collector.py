@@ -272,6 +272,8 @@ class MetricCollector:
         if losses:
             self.losses, last = {}, next(reversed(losses.values()))
             rows = {name: one for name, one in losses.items() if name != "loss"} if self._has_several(losses) else {}
+            if rows and "loss" not in losses and unnamed is not None:
+                self._redundant.scraps.add("loss")  # it is one of those, and not always the same one
             rows |= {"loss": last} if "loss" in losses or unnamed is not None else {}
         else:
             rows = {"loss": as_metric(unnamed)}

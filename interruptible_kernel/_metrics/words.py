@@ -17,7 +17,7 @@ has_a_metrics_word = functools.lru_cache(maxsize=1024)(_METRIC.search)
 _WORD = re.compile(r"m(?:AP|IoU)|IoU|(?:[A-Z]+(?![a-z])|[A-Z]?[a-z]+)\d*")
 _MEASURE = re.compile(
     rf"{_WORDS}|\w+loss|(acc|top|rouge)\d+|errors|cost|rew|rewards|return|score|auroc|precision|recall|miou|map|mape|r2"
-    r"|ssim|wer|cer|bpc|fid|kld"
+    r"|ssim|wer|cer|bpc|fid|kld|bce|lpips|mcc|auprc|mrr|(ndcg|hits)\d*"
 )
 _SHORT = {"losses": "loss", "errors": "error", "perplexity": "ppl", "rew": "reward", "rewards": "reward"}
 _SHORT |= dict.fromkeys(("accuracy", "accuracies", "accs"), "acc")

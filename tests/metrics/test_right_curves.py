@@ -263,20 +263,21 @@ def test_a_figure_that_is_returned_under_another_spelling_has_one_curve(tmp_path
 
 def test_a_result_keeps_the_name_that_its_function_printed(tmp_path):
     functions = """
-kept_losses = []
+loss_values = []
 def train():
     scores = model(X[:48])
     F.cross_entropy(scores, Y[:48]).backward()
     opt.step()
-    if kept_losses:
+    if len(X):
+        model.eval()
         scores = model(X[:48])
     loss_val = F.cross_entropy(scores[24:], Y[24:48])
     print(f"loss_val: {loss_val.item()}")
     return loss_val.item()
 """
     lab = Lab(tmp_path, SETUP, functions)
-    found = curves(lab.train("for _ in range(4):\n    kept_losses.append(train())", finds_best=True))
-    assert (found.keys(), found["val_loss"]) == ({"loss", "val_loss"}, lab["kept_losses"])
+    found = curves(lab.train("for _ in range(4):\n    loss_values.append(train())", finds_best=True))
+    assert (found.keys(), found["val_loss"]) == ({"loss", "val_loss"}, lab["loss_values"])
 
 
 @pytest.mark.parametrize("learns", ["epoch()", "cost_of(X, Y).backward(); opt.step()"])
@@ -296,6 +297,41 @@ for n in range(4):
     found = curves(Lab(tmp_path, SETUP, "episode_lengths = []").train(cell))
     assert found.keys() == {"loss", "total_reward", "smooth_reward", "episode_lengths"}
     assert (found["total_reward"], found["episode_lengths"]) == ([1.0, 1.5, 2.0, 2.5], [2, 3, 4, 5])
+
+
+def test_what_an_evaluation_gives_is_charted_whatever_its_label(tmp_path):
+    cell = EPOCHS + "    a, b = evaluate(val_loader)\n    print(f'Gap: {np.mean(a)}, Lift: {b}')"
+    lab = Lab(tmp_path, SETUP, "evaluate = run_over")
+    assert curves(lab.train(cell)) == {"loss": lab["trained"], "Gap": lab["truth"]["loss"], "Lift": lab["truth"]["acc"]}
+
+
+def test_an_agent_has_a_curve_for_each_loss_and_for_its_evaluation(tmp_path):
+    functions = """
+def update(n):
+    critic_loss = cost_of(X, Y)
+    critic_loss.backward()
+    opt.step()
+    if n % 2 == 0:
+        actor_loss = cost_of(X[:9], Y[:9])
+        actor_loss.backward()
+        opt.step()
+def play():
+    return measure(X[:31], Y[:31])[1]
+def eval_agent():
+    mean_reward = 0.0
+    for _ in range(2):
+        mean_reward += play() / 2
+    return mean_reward
+"""
+    lab = Lab(tmp_path, SETUP, functions)
+    found = curves(lab.train("for n in range(6):\n    update(n)\n    if n % 2:\n        eval_agent()"))
+    assert found.keys() == {"critic_loss", "actor_loss", "eval_reward"}
+    assert found["eval_reward"] == lab["truth"]["acc"][::2]
+
+
+def test_a_variable_that_holds_both_phases_in_turn_is_charted_by_its_labels(tmp_path):
+    functions, cell, _ = SHAPES["in a variable that held the training's figure"]
+    assert curves(Lab(tmp_path, SETUP, functions).train(cell)).keys() == {"loss", "val_loss"}
 
 
 def test_what_is_no_curve_gets_none(tmp_path):

@@ -80,6 +80,9 @@ class Namer:
             is_only_passed_on = trace.journal.work == frame.work and not any(
                 effects[one].loops or effects[one].evaluates for one in origin.sites if one in effects
             )
+            # An agent runs its model inside a method, which a step does not follow.
+            if words.phase_of(frame.scope.name) not in ("", "train"):
+                is_only_passed_on &= all(_only_sums_up(one) or not one.in_loop for one in origin.sites)
         if is_only_passed_on and tap.use is not Use.SHOWS and not loop:
             return None
         callers = [one for one in stack[:-1] if one.site] if not loop else []

@@ -89,7 +89,7 @@ def _taps_of(site: Site, scope: Scope, wanted: frozenset[str]) -> Iterator[Tap]:
                 if _is_one_of_several(one.named_by, site):
                     yield (name := Tap(Use.NAMES, site, one.named_by, ("",)))
                     yield Tap(Use.SHOWS, site, one.value, ("",), one.heading, named_by=name)
-            elif one.is_a_measure or _is_from_a_tensor(one.value, site, scope):
+            elif one.is_a_measure or _is_measured(one.value, site, scope):
                 yield Tap(Use.SHOWS, site, one.value, (one.label,), one.heading, not one.is_a_measure)
     match node:
         case ast.Return(value=ast.expr() as value):
@@ -191,7 +191,15 @@ def last_binder(name: str, site: Site, scope: Scope) -> Site | None:
     return next((one for one in reversed(scope.sites[: site.index]) if name in one.binds), None)
 
 
-def _is_from_a_tensor(value: ast.expr, site: Site, scope: Scope) -> bool:
+def _is_measured(value: ast.expr, site: Site, scope: Scope) -> bool:
+    """Whether it is taken from a tensor or given by an evaluation, whatever its name."""
+    match value:
+        case ast.Call(func=callee, args=[inner]) if last_name(callee) in _AVERAGES:
+            value = inner
     binder = last_binder(dotted(value), site, scope)
     value = binder.node.value if binder and isinstance(binder.node, ast.Assign) else value
-    return isinstance(value, ast.Call) and last_name(value.func) == "item"
+    return isinstance(value, ast.Call) and (last_name(value.func) == "item" or _is_an_evaluation(dotted(value.func)))
+
+
+def _is_an_evaluation(callee: str) -> bool:
+    return words.phase_of(callee) not in ("", "train") and bool(EVALUATES.search(callee))

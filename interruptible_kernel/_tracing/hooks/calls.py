@@ -211,7 +211,8 @@ class CallHooks:
             return self._taps.is_worth_entering(callee)
         if trace.step is None or trace.step.is_guess:
             return effects.has_training_loop or effects.evaluates
-        return not effects.trains and (effects.evaluates or not torch.is_grad_enabled())
+        evaluates = effects.evaluates or not torch.is_grad_enabled()
+        return not effects.trains and (evaluates or self._taps.is_worth_entering(callee))
 
     def _is_recursion(self, callee: object) -> bool:
         """Only one that trains is followed. The hooks would use up stack that the plain code has."""
