@@ -169,6 +169,11 @@ class MetricCollector:
         for name, (metric, is_current) in held.items():
             self.add_found(step, name, metric, is_current=is_current)
 
+    @property
+    def whole_names(self) -> set[str]:
+        """Those of `own_names` that hold more than what an inner loop has left."""
+        return self.own_names - self._redundant.scraps
+
     def is_left_out(self, name: str, holder: str) -> bool:
         """By `--track`, which may name a dict for all that it holds."""
         if holder in self._chosen:
@@ -267,6 +272,8 @@ class MetricCollector:
         if losses:
             self.losses, last = {}, next(reversed(losses.values()))
             rows = {name: one for name, one in losses.items() if name != "loss"} if self._has_several(losses) else {}
+            if rows and "loss" not in losses and unnamed is not None:
+                self._redundant.scraps.add("loss")  # it is one of those, and not always the same one
             rows |= {"loss": last} if "loss" in losses or unnamed is not None else {}
         else:
             rows = {"loss": as_metric(unnamed)}
