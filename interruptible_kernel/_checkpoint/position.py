@@ -136,7 +136,7 @@ class PositionRecorder:
         if seen.held is not UNBOUND or id(value) != seen.identity:
             value = seen.held
         saved: Saved = None
-        earlier = seen.snapshot
+        earlier = value_snapshot.checked(seen.snapshot)
         if earlier and earlier[0] == "is":
             pass
         elif value is not UNBOUND and (seen.held is not UNBOUND or self.encoder.has_met(value)):

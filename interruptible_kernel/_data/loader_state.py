@@ -109,7 +109,7 @@ def _remember(owner: object, value: Any) -> ValueSnapshot:
             return "items", list(value)
         are_batches = classes == {list} and set(map(type, itertools.chain.from_iterable(value))) <= SCALARS
         return ("items", list(map(list, value))) if are_batches else None
-    snapshot = value_snapshot.remember(value, depth=0)
+    snapshot = value_snapshot.checked(value_snapshot.remember(value, depth=0))
     return snapshot if snapshot and snapshot[0] != "length" else None
 
 

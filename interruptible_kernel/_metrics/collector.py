@@ -23,6 +23,7 @@ from . import words
 from .history import MetricHistory
 from .loop_names import LoopNames, names_in
 from .sent_curves import SentName, is_a_counter
+from .stale import StaleValues
 
 _HISTORY = re.compile(r"hist|log|metric|stat|result|record", re.I)
 _is_a_history = functools.lru_cache(maxsize=1024)(_HISTORY.search)
@@ -74,7 +75,7 @@ class MetricCollector:
         self._unnamed = ""  # "loss", once the training loss has been given that name
         self._loss_variables: set[str] = set()
         self._loss_names: Collection[str] = ()
-        self._redundant = metrics.redundant
+        self._redundant, self._stale = metrics.redundant, StaleValues(registry.namespace, metrics)
         self._redundant.wanted |= self.asked_for
         self._also, self._add_each_step = also, metrics.queue.append
         self.logged: set[str] = set()  # by ik.log, which outranks a variable of the same name
@@ -90,6 +91,11 @@ class MetricCollector:
         self._rate: object = None
         self._appends: dict[Site, list[ast.expr]] = {}
         self._names: dict[Site, LoopNames] = {}
+
+    def ignore_stale(self, frame: Frame) -> None:
+        """Before the first step. Such a variable is charted once the loop has assigned it."""
+        for name, value in self._stale.find(frame):
+            self._latest[name] = _identity(value)
 
     def after_step(self, frame: Frame, loop: Loop, step: int, unnamed_loss: object) -> bool:
         """Record the step's metrics. Return whether the loss has to be caught at `backward()`."""

@@ -66,6 +66,9 @@ class SafePoints:
         self._pausing = Pausing(trace, baseline, checkpointer, status.clock, ranks)
         self._graphs = PendingGraphs()
 
+    def stepping_begins(self) -> None:
+        self._collector.ignore_stale(self._trace.frame)
+
     def step_done(self, frame: Frame, loop: Loop) -> None:
         trace = self._trace
         loss, trace.loss = trace.loss, None

@@ -1,7 +1,8 @@
 """The small values inside an object at some moment, so that a statement run again sees what it first saw.
 
 A value snapshot is None (nothing known) or a pair: ("is", scalar), ("data", copy), ("items", scalars), ("length", n),
-("random", state) or ("parts", {key: value snapshot}).
+("random", state) or ("parts", {key: value snapshot}). A list is first ("unchecked", items): whether those are all
+scalars is only worked out by `checked`, which most snapshots never reach.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from .settings import same
 
 ValueSnapshot = tuple[str, Any] | None
 _LARGEST_COPY = 16 * SMALL
+_LONGEST_COPY = 100_000  # items
 _SMALL_SCALARS = frozenset({int, float, bool, type(None)})
 
 
@@ -38,12 +40,22 @@ def remember(value: Any, depth: int = 3) -> ValueSnapshot:
     if kind is Kind.RANDOM and depth < 3:
         return "random", randomness.state_of(value)
     if is_a(value, list | collections.deque):
-        some = value if len(value) < 64 else (value[0], value[-1])  # `changes` looks at the rest, if it is asked
-        is_flat = len(value) <= 100_000 and set(map(type, some)) <= SCALARS
-        return ("items", list(value)) if is_flat else ("length", len(value))
+        if len(value) > _LONGEST_COPY or (value and type(value[0]) not in SCALARS):
+            return "length", len(value)
+        return "unchecked", list(value)
     if depth and _has_small_parts(value, kind) and len(parts := members.parts(value, kind)) <= 200:
         return "parts", {key: remember(part, depth - 1) for key, part in parts.items() if type(key) in SCALARS}
     return None
+
+
+def checked(snapshot: ValueSnapshot) -> ValueSnapshot:
+    """In the form that is saved."""
+    if snapshot and snapshot[0] == "parts":
+        return "parts", {key: checked(part) for key, part in snapshot[1].items()}
+    if snapshot is None or snapshot[0] != "unchecked":
+        return snapshot
+    items = snapshot[1]
+    return ("items", items) if SCALARS.issuperset(map(type, items)) else ("length", len(items))
 
 
 def of_attributes(value: object, chains: list[list[str]]) -> ValueSnapshot:
@@ -59,7 +71,7 @@ def of_attributes(value: object, chains: list[list[str]]) -> ValueSnapshot:
 
 def changes(snapshot: ValueSnapshot, value: Any) -> ValueSnapshot:
     """The part of the snapshot that differs from the value as it is now."""
-    if snapshot is None:
+    if (snapshot := checked(snapshot)) is None:
         return None
     how, old = snapshot
     if how == "is":
@@ -74,7 +86,7 @@ def changes(snapshot: ValueSnapshot, value: Any) -> ValueSnapshot:
         return ("parts", kept) if (kept := {key: part for key, part in changed.items() if part}) else None
     if not is_a(value, list | collections.deque):
         return None
-    if how == "items" and set(map(type, old)) <= SCALARS and list(value)[: len(old)] != old:
+    if how == "items" and list(value)[: len(old)] != old:
         return snapshot
     length = len(old) if how == "items" else old
     return ("length", length) if length < len(value) else None

@@ -20,6 +20,9 @@ class Unwind(BaseException):
 class Listener(Protocol):
     """Is told what the cell does, in the training thread."""
 
+    def stepping_begins(self) -> None:
+        """Before the run's first step, or the first after a resume."""
+
     def step_done(self, frame: Frame, loop: Loop) -> None: ...
 
     def fit_step_done(self, frame: Frame, loop: Loop) -> None:

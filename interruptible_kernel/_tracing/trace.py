@@ -102,6 +102,7 @@ class Trace:
     def begin_stepping(self) -> None:
         if not self.has_stepped:
             self.has_stepped = True
+            self.listener.stepping_begins()
             self.control.note_first_step()
 
     def is_between_steps(self) -> bool:

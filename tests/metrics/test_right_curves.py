@@ -371,3 +371,16 @@ def test_labels(message, labels):
 def test_two_values_under_one_label_are_told_apart():
     found = labelled_in(ast.parse("print(f'gap: {a} / {b}')").body[0])
     assert [one.label for one in found] == ["gap", "gap (2)"]
+
+
+@pytest.mark.parametrize("stop_at", [None, 2, 7])
+@pytest.mark.parametrize("above", ["", "val_loss = float('inf')", "model(X); val_loss = 0", "model(X)"])
+@pytest.mark.parametrize("loop", ["    learn(model, opt, X, Y)", "    for _ in [0]:\n        learn(model, opt, X, Y)"])
+def test_a_value_from_before_the_first_step_is_not_charted_as_new(loop, above, stop_at, tmp_path):
+    cell = f"{above}\nfor i in range(12):\n{loop}\n    if i % 5 == 4:\n        val_loss = model(X).var().item()"
+    lab = Lab(tmp_path, SETUP, "val_loss = 77.0")
+    session = lab.train(cell, stop_at=stop_at)
+    if stop_at:
+        session = Lab(tmp_path, SETUP, "val_loss = 77.0").train(cell, resume=True)
+    table = session.metrics()
+    assert [step for step, value in zip(table["step"], table["val_loss"], strict=True) if value == value] == [5, 10]
