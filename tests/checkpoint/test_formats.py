@@ -7,6 +7,7 @@ import torch
 from lab import HERE, Lab
 
 import interruptible_kernel as ik
+from interruptible_kernel._control.goal import goal_of
 
 # Only exact arithmetic, so that the result is the same on any machine.
 SETUP = """
@@ -88,6 +89,40 @@ def test_format_2_with_many_records(name, tmp_path):
     lab = Lab(tmp_path, RECORDS + "samples[250][0][7] = 0", seed=1)
     lab.train(READS_RECORDS, source=path)
     assert "`samples` holds other data" in lab.said
+
+
+WITH_WORKERS = """
+class Rows(Dataset):
+    def __len__(self):
+        return 240
+    def __getitem__(self, index):
+        os.close(os.open(f"loaded-{index}", os.O_CREAT))
+        return torch.tensor([index, random.randrange(9)], dtype=torch.float32)
+model = nn.Linear(2, 1)
+opt = torch.optim.SGD(model.parameters(), 0.5)
+loader = DataLoader(Rows(), 8, num_workers=1, generator=torch.Generator().manual_seed(0))
+"""
+READS_WORKERS = """
+nn.init.zeros_(model.weight), nn.init.zeros_(model.bias)
+for epoch in range(2):
+    for x in loader:
+        opt.zero_grad()
+        (loss := model(x).sum()).backward()
+        tick()
+        opt.step()
+    val_loss = model.weight.sum().item()
+"""
+
+
+@pytest.mark.core
+def test_a_run_folder_of_format_2_with_a_best_checkpoint_and_bookmarks(tmp_path):
+    plain = Lab(tmp_path / "plain", WITH_WORKERS, READS_WORKERS).digest("model")
+    shutil.copytree(HERE / "formats/2-run-folder", tmp_path / "train_runs")
+    lab = Lab(tmp_path, WITH_WORKERS, seed=1)
+    session = lab.train(READS_WORKERS, resume=True, best=goal_of("max:val_loss"))
+    assert (lab.digest("model"), lab.ticks) == (plain, 4)
+    assert (session.control.best.step, session.metrics()["step"]) == (30, list(range(1, 61)))
+    assert 32 <= len(list(tmp_path.glob("loaded-*"))) < 160
 
 
 SHARDED = """
