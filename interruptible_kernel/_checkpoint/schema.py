@@ -121,6 +121,7 @@ class RunRecord(Struct, kw_only=True):
     reasons: Sequence[str] | None = None
     set_up: SetUpRecord | None = None
     code: dict[str, int] = msgspec.field(default_factory=dict)  # a digest of the code behind each set-up variable
+    process: dict[str, bool | str | None] = msgspec.field(default_factory=dict)  # settings that the run has changed
     tuning: TuningRecord | None = None
     trackers: list[TrackerRecord] = msgspec.field(default_factory=list)
 

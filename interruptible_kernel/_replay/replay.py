@@ -484,6 +484,7 @@ class Replay:
                 f"run left it. {written_files.ADVICE}.{self._files.whereabouts(path)}"
             )
         self._before_restoring()
+        self._baseline.process.restore(record.process, is_at_a_loop=record.statement is None)
         self._guarded(lambda: self.state.restore_all(frames, loops))
         self.state.verify(frames)
         if self._forgiven and self.report.reasons:

@@ -222,6 +222,7 @@ class Checkpointer:
             reasons=self._control.reasons,
             set_up=self._draws.record,
             code=self._draws.code(),
+            process=self._baseline.process.changes(),
             tuning=self.steering.tuner.record(),
             trackers=self._tracking.records(),
         )

@@ -30,7 +30,7 @@ class ThreadSettings:
     """Those of the thread that makes it."""
 
     def __init__(self) -> None:
-        self._torch = {name: read() for name, (read, _) in _torch_settings().items()}
+        self._torch = {name: read() for name, (read, _) in torch_settings().items()}
         self._locals = {
             (id(owner), name): (owner, value)
             for owner in _LOCALS.all()
@@ -62,7 +62,7 @@ class ThreadSettings:
         }
 
     def apply(self) -> None:
-        for name, (read, write) in _torch_settings().items():
+        for name, (read, write) in torch_settings().items():
             # A new thread reports the right number of threads before it uses that many.
             if name in self._torch and (name == "threads" or read() != self._torch[name]):
                 write(self._torch[name])
@@ -76,7 +76,7 @@ class ThreadSettings:
             variable.set(value)
 
 
-def _torch_settings() -> dict[str, _Accessors]:
+def torch_settings() -> dict[str, _Accessors]:
     found: dict[str, _Accessors] = {
         "threads": (torch.get_num_threads, torch.set_num_threads),
         "grad": (torch.is_grad_enabled, torch.set_grad_enabled),

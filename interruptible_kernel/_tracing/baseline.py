@@ -17,6 +17,7 @@ from .._state.object_registry import ObjectRegistry, TrackedObject
 from .._state.objects import kinds, members, user_code
 from .._state.objects.kinds import Kind
 from .._state.settings import Setting, same, setting, settings_among
+from .._threading.run_settings import RunSettings
 from .frames import Frame
 
 
@@ -35,7 +36,7 @@ class Baseline:
     """The names that the run uses, and the tracked objects that the set-up left under them."""
 
     def __init__(self, cell: Scope, registry: ObjectRegistry, earlier: PreviousRun | None) -> None:
-        namespace = registry.namespace
+        namespace, self.process = registry.namespace, RunSettings(cell.module)
         self.bound = frozenset(name for site in cell.sites for name in site.all_binds if "." not in name)
         self.names = self.bound | names_read([cell.module])
         own = _bound_before_read(cell, registry)

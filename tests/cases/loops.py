@@ -437,3 +437,18 @@ for epoch in range(3):
         learn(model, opt, x, y)
 # %%
 model
+
+# %% frozen_by_a_loop_and_unfrozen_later
+model = mlp()
+# %%
+for weight in model[0].parameters():
+    weight.requires_grad = False
+opt = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], 0.1, 0.9)
+for epoch in range(4):
+    if epoch == 1:
+        model[0].requires_grad_(True)
+        opt.add_param_group({"params": model[0].parameters()})
+    for x, y in DataLoader(train_set, 32):
+        learn(model, opt, x, y)
+# %%
+model, opt

@@ -183,3 +183,9 @@ def test_an_older_checkpoints_curve_goes_on_and_names_no_step_that_it_does_not_k
     series.add(6, 3.0)
     html = drawn(series.curve("loss"))
     assert ('min 1, max 9"' in html, "min 2 at 5, max 3 at 6" in html) == (True, True)
+
+
+@pytest.mark.parametrize(("unit", "count"), [(1, 1), (100, 2)])
+def test_a_fraction_does_not_share_a_chart_with_a_percentage(unit, count):
+    curves = curve_of([0.5 * unit, 0.9 * unit], "train_acc"), curve_of([0.4, 0.8], "val_acc")
+    assert chart.charts(Status("run", curves=curves)).lasting.count("base64,") == count

@@ -1,6 +1,7 @@
 """A resume is exact, or says why not; edits are kept and named; what does not fit is refused and changes nothing."""
 
 import importlib
+import os
 import sys
 
 import pytest
@@ -262,3 +263,34 @@ after = torch.rand(1) + typo
     lab = Lab(tmp_path, setup + "; typo = 0", seed=1)
     lab.train(cell, resume=True)
     assert (lab.digest(result), lab.ticks, ": exact." in lab.said) == (expected, 0, True)
+
+
+SWITCHES = {
+    "dtype": ("torch.set_default_dtype(torch.float64)", "torch.set_default_dtype(torch.float32)"),
+    "autocast": ("torch.set_autocast_cache_enabled(False)", "torch.set_autocast_cache_enabled(True)"),
+    "backend": ("torch.backends.mkldnn.enabled = False", "torch.backends.mkldnn.enabled = True"),
+    "environment": ("os.environ['NOISE'] = '0.5'", "os.environ.pop('NOISE', None)"),
+}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("change", "undo"), SWITCHES.values(), ids=SWITCHES)
+def test_a_setting_of_the_process_from_an_earlier_epoch_comes_back(change, undo, tmp_path):
+    setup = f"{undo}\nseen = []\ndef second_stage():\n    {change}"
+    cell = """
+for epoch in range(4):
+    if epoch == 1:
+        second_stage()
+    for _ in range(2):
+        tick()
+        switches = torch.is_autocast_cache_enabled(), torch.backends.mkldnn.enabled
+        seen.append((*switches, str(torch.get_default_dtype()), os.environ.get("NOISE")))
+"""
+    try:
+        expected = Lab(tmp_path / "plain", setup, cell)["list(seen)"]
+        for stop_at in (5, 2, None):
+            lab = Lab(tmp_path, setup)
+            lab.train(cell, stop_at=stop_at, resume=True)
+        assert (lab["seen"], lab.verdict, len(set(expected))) == (expected, "exact", 2)
+    finally:
+        exec(undo, {"os": os, "torch": torch})

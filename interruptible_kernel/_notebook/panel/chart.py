@@ -24,7 +24,7 @@ _MOST_DOTS = 40
 _PENS = (("#2b87db", ""), ("#d96f08", "5 2"), ("#1fa37a", "1.5 2"), ("#c464b4", "8 2 2 2"))
 _MORE_PENS = (("#d64545", "3 2"), ("#8a8a8a", "10 3"), ("#948d00", "1.5 2 5 2"), ("#009bb3", "6 6"))
 MOST_OVERLAID = len(_PENS + _MORE_PENS)
-_FAMILIES = (re.compile("loss", re.I), re.compile(r"(^|[_./ ])acc", re.I))
+_ACCURACY = re.compile(r"(^|[_./ ])acc", re.I)
 _INK = "currentColor"
 
 
@@ -46,7 +46,7 @@ def charts(status: Status) -> Charts:
     steady = [curve for curve in status.curves if _is_a_steady_setting(curve) and not status.abandoned]
     varying = [curve for curve in status.curves if curve not in steady]
     for curve in sorted(varying, key=lambda curve: ("loss" not in curve.name.lower(), curve.name == "lr")):
-        family = next((family for family in _FAMILIES if family.search(curve.name)), curve.name)
+        family = _family_of(curve)
         groups.setdefault(family if len(groups.get(family, ())) < len(_PENS) else curve.name, []).append(curve)
     drawn = [_Chart(group, status).html() for group in list(groups.values())[:_MOST_CHARTS]]
     others = [*steady, *(curve for group in list(groups.values())[_MOST_CHARTS:] for curve in group)]
@@ -222,6 +222,15 @@ class _Chart:
             f'<svg x="{margin}" y="{top}" width="520" height="120" overflow="visible">{drawing}</svg></svg>'
         )
         return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
+
+
+def _family_of(curve: Curve) -> object:
+    """Curves of one family share a chart. A fraction would lie flat beside a percentage."""
+    if "loss" in curve.name.lower():
+        return ("losses",)
+    if _ACCURACY.search(curve.name):
+        return "accuracies", any(point.high > 1 for point in curve.points)
+    return curve.name
 
 
 def _is_a_steady_setting(curve: Curve) -> bool:

@@ -37,6 +37,10 @@ class LoopHooks:
             trace.replay.open(frame, loop, source)
         elif trace.unwinding or not self._give_role(frame, loop, source):
             loop.iterator = None if site.kind == "While" else as_it_stands(iter(source))
+            if (entry := frame.entry) and entry.site is site and entry.is_early and not site.comprehension:
+                # As in a loop that freezes weights: the lines below it may build on what its body does.
+                entry.whole = True
+                trace.journal.look(frame, entry, site.all_reads)
         else:
             trace.open_entries(frame)
             trace.start_loop(frame, loop, source)
