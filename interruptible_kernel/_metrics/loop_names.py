@@ -10,8 +10,7 @@ from .._control.goal import is_validation
 from .._source.sites import Scope, Site, dotted, last_name, walk_scope
 from .._tracing.frames import Loop, Role
 from . import words
-from .taps.labels import labelled_in
-from .taps.places import bare
+from .labels import bare, labelled_in
 
 
 class LoopNames(NamedTuple):

@@ -40,7 +40,7 @@ def remember(value: Any, depth: int = 3) -> ValueSnapshot:
     if kind is Kind.RANDOM and depth < 3:
         return "random", randomness.state_of(value)
     if is_a(value, list | collections.deque):
-        if len(value) > _LONGEST_COPY or (value and type(value[0]) not in SCALARS):
+        if len(value) > _LONGEST_COPY or type(next(iter(value), None)) not in SCALARS:
             return "length", len(value)
         return "unchecked", list(value)
     if depth and _has_small_parts(value, kind) and len(parts := members.parts(value, kind)) <= 200:

@@ -9,7 +9,7 @@ from lab import Lab, assert_exact
 
 from interruptible_kernel._control.goal import Goal
 from interruptible_kernel._errors import BadInput
-from interruptible_kernel._metrics.taps.labels import labelled_in
+from interruptible_kernel._metrics.labels import labelled_in
 from interruptible_kernel._steering import best as best_module
 from interruptible_kernel._steering.metric_names import check_metric
 

@@ -17,8 +17,9 @@ from ..._tracing.frames import Frame, Loop, Role, value_at
 from ..._tracing.trace import Trace
 from .. import words
 from ..collector import MetricCollector
+from ..labels import bare
 from .origins import Origin, origin_of, phases_in
-from .places import Tap, Use, bare
+from .places import Tap, Use
 
 _SWAPS_WEIGHTS = re.compile(r"load_state_dict|restore|swap|copy_to|copy_\(|apply_shadow|average_parameters")
 _SUMS_UP = re.compile(r"item|mean|average|exp|sqrt|append|format|info|write|set_\w+|log\w*")

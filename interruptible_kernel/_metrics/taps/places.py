@@ -10,12 +10,11 @@ from dataclasses import dataclass
 
 from ..._source.sites import Scope, Site, dotted, last_name, names_bound, names_read, walk_scope
 from .. import words
-from .labels import labelled_in
+from ..labels import bare, labelled_in
 
 _HOLDS_FIGURES = re.compile(r"metric|stats|result|score|eval|valid|test|losses|loss_?dict|logs|(^|_)val($|_)", re.I)
 EVALUATES = re.compile(r"eval|valid|test|accuracy|(^|_)val($|_)", re.I)
 _NO_MESSAGE = re.compile(r"save|open|dump|path|mkdir|makedirs|load", re.I)
-_CONVERSIONS = {"item", "float", "detach", "cpu", "numpy", "tolist", "round", "data"}
 _AVERAGES = {"mean", "average", "fmean", "nanmean", "sum", "avg", "global_avg", "compute", "stack", "tensor", "cat"}
 
 
@@ -56,18 +55,6 @@ def taps_in(scope: Scope, wanted: frozenset[str]) -> dict[ast.AST, Tap]:
     passed_on -= wanted
     found = [tap for tap in found if not (tap.use is Use.ASSIGNS and tap.site.binds and tap.site.binds <= passed_on)]
     return {tap.node: tap for tap in reversed(found)}
-
-
-def bare(node: ast.expr) -> ast.expr:
-    """Without what only changes its type, or makes it a percentage."""
-    match node:
-        case ast.Call(func=ast.Name(id="float" | "round"), args=[inner, *_]):
-            return bare(inner)
-        case ast.Call(func=ast.Attribute(value=inner, attr=name)) | ast.Attribute(value=inner, attr=name):
-            return bare(inner) if name in _CONVERSIONS else node
-        case ast.BinOp(ast.Constant(100), ast.Mult(), inner) | ast.BinOp(inner, ast.Mult(), ast.Constant(100)):
-            return bare(inner)
-    return node
 
 
 def _is_one_of_several(name: ast.expr, site: Site) -> bool:

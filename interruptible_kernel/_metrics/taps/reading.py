@@ -19,9 +19,10 @@ from ..._tracing.frames import Frame, value_at
 from ..._tracing.trace import Trace
 from .. import words
 from ..collector import MetricCollector, as_metric
+from ..labels import bare
 from .losses import loss_taps
 from .naming import Namer, Setting
-from .places import EVALUATES, Tap, Use, bare, taps_in
+from .places import EVALUATES, Tap, Use, taps_in
 
 _Value = TypeVar("_Value")
 _PHASE_VARIABLE = re.compile(r"phase|split|mode|stage|prefix|\w*name|tag|desc")

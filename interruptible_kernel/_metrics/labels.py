@@ -8,9 +8,10 @@ import string
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .. import words
+from . import words
 
 _Piece = str | ast.expr
+_CONVERSIONS = {"item", "float", "detach", "cpu", "numpy", "tolist", "round", "data"}
 _PERCENT_FIELD = re.compile(r"%%|%[-+ #0]*\d*(?:\.\d+)?[a-zA-Z]")
 _SEPARATOR = re.compile(r"[|,;\t\n\[\]>]|\s-+\s|\.\s")
 _SHORT_LABEL = re.compile(r"\s*([A-Za-z][\w()/]*(?: [A-Za-z]\w*)?)\s*[:=]\s*")
@@ -28,6 +29,18 @@ class Labelled(NamedTuple):
     is_a_measure: bool  # its label has a word such as "loss"
     heading: str  # the phase that the message last named
     named_by: ast.expr | None = None  # in place of a label, as in `f"{name}: {value}"`
+
+
+def bare(node: ast.expr) -> ast.expr:
+    """Without what only changes its type, or makes it a percentage."""
+    match node:
+        case ast.Call(func=ast.Name(id="float" | "round"), args=[inner, *_]):
+            return bare(inner)
+        case ast.Call(func=ast.Attribute(value=inner, attr=name)) | ast.Attribute(value=inner, attr=name):
+            return bare(inner) if name in _CONVERSIONS else node
+        case ast.BinOp(ast.Constant(100), ast.Mult(), inner) | ast.BinOp(inner, ast.Mult(), ast.Constant(100)):
+            return bare(inner)
+    return node
 
 
 def labelled_in(node: ast.AST) -> Iterator[Labelled]:
