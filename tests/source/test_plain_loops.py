@@ -7,6 +7,7 @@ import pytest
 from lab import Case, Lab, assert_exact, resumed, undisturbed
 
 from interruptible_kernel._owner import is_our_file
+from interruptible_kernel._recovery import budget, restore_points
 from interruptible_kernel._session import safe_points
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore::ResourceWarning")]
@@ -164,7 +165,10 @@ holder.net = nets[0]
     assert lab.ticks == 300
 
 
-def test_an_epoch_costs_no_more_as_its_history_grows(calls, tmp_path):
+def test_an_epoch_costs_no_more_as_its_history_grows(calls, monkeypatch, tmp_path):
+    # A restore point goes through the history for as long as that is cheap. Here it never is, on any machine.
+    monkeypatch.setattr(budget, "_LARGEST_SHARE", 1e-9)
+    monkeypatch.setattr(restore_points, "_BETWEEN_MARKINGS", -1)
     lab = Lab(tmp_path, SETUP, "import sys")
     lab.namespace["calls"] = calls
     lab.train(
