@@ -107,7 +107,7 @@ def _remember(owner: object, value: Any) -> ValueSnapshot:
     if type(value) is list and not is_data:
         if (classes := set(map(type, value))) <= SCALARS:
             return "items", list(value)
-        are_batches = classes == {list} and set(map(type, itertools.chain.from_iterable(value))) <= SCALARS
+        are_batches = classes == {list} and kinds.are_scalars(itertools.chain.from_iterable(value))
         return ("items", list(map(list, value))) if are_batches else None
     snapshot = value_snapshot.checked(value_snapshot.remember(value, depth=0))
     return snapshot if snapshot and snapshot[0] != "length" else None

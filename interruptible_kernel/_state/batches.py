@@ -118,10 +118,6 @@ def is_a_record_class(cls: type) -> bool:
     return all(is_user_class(base) or "__dataclass_fields__" in vars(base) for base in bases)
 
 
-def are_scalars(items: Iterable[object]) -> bool:
-    return SCALARS.issuperset(map(type, items))
-
-
 def are_data(classes: Iterable[type]) -> bool:
     return all(kinds.kind_of_class(cls) in _DATA or is_a_record_class(cls) for cls in classes)
 

@@ -122,7 +122,7 @@ class _Summer(pickle.Pickler):
         """Not a set, which has no order. The pickler is quick enough for a list of scalars."""
         if not self._by_columns or len(items) < batches.MANY or is_a(items, set | frozenset):
             return False
-        return not (type(items) is list and batches.are_scalars(items))
+        return not (type(items) is list and kinds.are_scalars(items))
 
     def _sum_of_columns(self, items: Any) -> int:
         summer = type(self)(self._devices, by_columns=True)

@@ -88,7 +88,7 @@ class TrackedObject:
     def digest(self) -> int | None:
         """None if it cannot be read."""
         if (items := self._unsummed) is not None:
-            self._digest, self._unsummed = checksum(items) if set(map(type, items)) <= SCALARS else None, None
+            self._digest, self._unsummed = checksum(items) if kinds.are_scalars(items) else None, None
         return self._digest
 
     def stamp(self, value: Any) -> None:
@@ -96,7 +96,7 @@ class TrackedObject:
         self.items = list(value) if self.is_input and isinstance(value, list) else None
         devices = DeviceUse()
         self._count, self.version = len(value) if type(value) is list else None, _version(value)
-        can_wait = self._count and set(map(type, value[:: self._count // 64 + 1])) <= SCALARS
+        can_wait = self._count and kinds.are_scalars(value[:: self._count // 64 + 1])
         self._unsummed = (self.items or list(value)) if can_wait else None
         self._digest = None if can_wait else self._checksum(value, devices)
         self._note_devices(value, devices)

@@ -10,7 +10,7 @@ import torch
 from . import fingerprint
 from .checksum import mapping_of
 from .objects import kinds, members
-from .objects.kinds import SCALARS, Kind
+from .objects.kinds import Kind
 from .objects.looking import is_a, needs_grad
 
 SMALL = 64 * 1024  # bytes; unchanged data up to this size is stored anyway, in case the set-up drew it by chance
@@ -59,7 +59,7 @@ def _sample_size(item: object, depth: int) -> int | None:
 def is_flat_record(value: Any) -> bool:
     """As a row of a history is. A search for models or optimizers need not look inside."""
     cls = type(value)
-    return cls in (dict, tuple, list) and SCALARS.issuperset(map(type, value.values() if cls is dict else value))
+    return cls in (dict, tuple, list) and kinds.are_scalars(value.values() if cls is dict else value)
 
 
 def is_long_text(value: object) -> bool:

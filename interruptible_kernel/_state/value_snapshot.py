@@ -55,7 +55,7 @@ def checked(snapshot: ValueSnapshot) -> ValueSnapshot:
     if snapshot is None or snapshot[0] != "unchecked":
         return snapshot
     items = snapshot[1]
-    return ("items", items) if SCALARS.issuperset(map(type, items)) else ("length", len(items))
+    return ("items", items) if kinds.are_scalars(items) else ("length", len(items))
 
 
 def of_attributes(value: object, chains: list[list[str]]) -> ValueSnapshot:

@@ -142,7 +142,7 @@ class WorkerState:
             return path
         if kind in (Kind.SEQUENCE, Kind.MAPPING):
             items = _flattened(value) if kind is Kind.MAPPING else list(value)
-            return checksum(items) if set(map(type, items)) <= SCALARS else list(map(self._value_of, items))
+            return checksum(items) if kinds.are_scalars(items) else list(map(self._value_of, items))
         if path and kind not in (Kind.RANDOM, Kind.TENSOR, Kind.ARRAY):
             return (path, self._watched[path].read()) if path in self._watched else path
         return checksum(value)
@@ -244,7 +244,7 @@ class WorkerState:
     def _meet_items(self, path: str, value: Any, kind: Kind) -> None:
         is_mapping = kind is Kind.MAPPING
         items: Iterable[object] = dict.values(value) if is_mapping else value
-        is_flat = len(value) <= _MOST_SCALARS and set(map(type, items)) <= SCALARS
+        is_flat = len(value) <= _MOST_SCALARS and kinds.are_scalars(items)
         if is_a(value, set | frozenset) or not (is_flat or len(value) <= _MOST_ITEMS):
             self._data[path] = value
             self.expected_cost += len(value) * _SECONDS_PER_ITEM

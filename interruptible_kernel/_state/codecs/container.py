@@ -116,7 +116,7 @@ def restore_sequence(restorer: Restorer, index: int, node: Node, live: Any, path
 
 
 def _holds_already(live: tuple[object, ...] | frozenset[object], items: list[object]) -> bool:
-    is_plain = is_a(live, frozenset) and set(map(type, items)) <= SCALARS
+    is_plain = is_a(live, frozenset) and kinds.are_scalars(items)
     return len(items) == len(live) and all(map(operator.eq if is_plain else operator.is_, items, live))
 
 

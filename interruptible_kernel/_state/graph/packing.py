@@ -19,7 +19,7 @@ from ..._owner import is_user_class
 from .. import batches
 from ..batches import MANY, Batch
 from ..number_blocks import NumberBlocks
-from ..objects import values
+from ..objects import kinds, values
 from ..objects.kinds import SCALARS
 from .nodes import Column, Node, Saved
 from .numbering import ABSENT, Addresses, Numbering
@@ -67,7 +67,7 @@ class Packer:
         return all(map(_is_plain, classes - records))
 
     def column(self, items: Sequence[Any], depth: int = 0) -> Column:
-        if len(items) < _WORTH_A_TENSOR and batches.are_scalars(items):
+        if len(items) < _WORTH_A_TENSOR and kinds.are_scalars(items):
             return {"values": list(items)}
         if (numbers := self.blocks.tensor(items)) is not None:
             return {"numbers": self._table.store(numbers)}

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from ... import _text
-from .. import batches
 from ..objects import kinds, members, sharded, views
 from ..objects.kinds import SCALARS, Kind
 from ..objects.looking import is_a
@@ -168,7 +167,7 @@ def _plain(value: Any, depth: int) -> Any:
             plain._metadata = _plain(value._metadata, depth + 1)  # type: ignore[attr-defined]
         return plain
     if kind is Kind.SEQUENCE:
-        items = value if batches.are_scalars(value) else (_plain(item, depth + 1) for item in value)
+        items = value if kinds.are_scalars(value) else (_plain(item, depth + 1) for item in value)
         return (tuple if is_a(value, tuple) else list)(items)
     if kind is Kind.ARRAY and value.dtype.kind in "biufc":
         return torch.tensor(value.copy())

@@ -10,6 +10,7 @@ import random
 import sys
 import threading
 import types
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -46,6 +47,10 @@ class Kind(enum.StrEnum):
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DataParallel": "module", "DistributedDataParallel": "module"}
 BOUND_BUILTINS = (types.BuiltinMethodType, types.MethodWrapperType)
 _CALLABLES = (types.FunctionType, types.MethodType, types.MethodDescriptorType, functools.partial, *BOUND_BUILTINS)
+
+
+def are_scalars(items: Iterable[object]) -> bool:
+    return SCALARS.issuperset(map(type, items))
 
 
 def kind_of(value: object) -> Kind:

@@ -20,8 +20,8 @@ from ..._owner import is_user_class, is_user_module
 from . import hooks, set_order, sharded, views
 from .kinds import (
     BOUND_BUILTINS,
-    SCALARS,
     Kind,
+    are_scalars,
     is_loader,
     is_optimizer_or_scheduler,
     kind_of,
@@ -189,7 +189,7 @@ def delete_attribute(owner: object, name: str) -> None:
 def refill(live: Any, items: list[Any], layout: set_order.Layout | None = None) -> None:
     base: Any = next(base for base in (list, set, collections.deque) if is_a(live, base))
     # Refilling would change the order of a set that is right as it is.
-    if not (base is set and set(map(type, items)) <= SCALARS and set.__eq__(live, set(items))):
+    if not (base is set and are_scalars(items) and set.__eq__(live, set(items))):
         base.clear(live)
         (set.update if base is set else base.extend)(live, items)
     set_order.arrange(live, items, layout)
